@@ -1,0 +1,1 @@
+"""The Hydra config files that ship with the program."""

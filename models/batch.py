@@ -1,0 +1,84 @@
+"""One step's tokens, as a flat list from many sequences."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from models.cache import PAGE, pages_for
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive tokens of one sequence: a piece of its prompt, or the one token that it decodes."""
+
+    tokens: Sequence[int]
+    position: int  # of the first token; everything before it is in the cache
+    pages: Sequence[int]  # the sequence's cache pages, up to its last token here
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Views of one int32 buffer, so that a step reaches the device, or a recording's inputs, in one copy."""
+
+    buffer: Tensor
+    n_tokens: int
+    n_sequences: int
+
+    @classmethod
+    def of(cls, chunks: Sequence[Chunk], device: torch.device | str = "cpu") -> "Batch":
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        pages: list[int] = []
+        for chunk in chunks:
+            span = range(chunk.position, chunk.position + len(chunk.tokens))
+            tokens += chunk.tokens
+            positions += span
+            slots += (chunk.pages[at // PAGE] * PAGE + at % PAGE for at in span)
+            pages += chunk.pages
+        starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
+        page_starts = accumulate((len(chunk.pages) for chunk in chunks), initial=0)
+        buffer = np.array([*tokens, *positions, *slots, *starts, *page_starts, *pages], np.int32)
+        return cls(torch.from_numpy(buffer).to(device), len(tokens), len(chunks))
+
+    @property
+    def tokens(self) -> Tensor:
+        return self.buffer[: self.n_tokens]
+
+    @property
+    def positions(self) -> Tensor:
+        return self.buffer[self.n_tokens : 2 * self.n_tokens]
+
+    @property
+    def slots(self) -> Tensor:
+        """Where each token goes in the cache: page * PAGE + place in the page."""
+        return self.buffer[2 * self.n_tokens : 3 * self.n_tokens]
+
+    @property
+    def starts(self) -> Tensor:
+        """Sequence s has the tokens starts[s] to starts[s + 1]."""
+        return self.buffer[3 * self.n_tokens :][: self.n_sequences + 1]
+
+    @property
+    def page_starts(self) -> Tensor:
+        """Sequence s has the pages from pages[page_starts[s]] on."""
+        return self.buffer[3 * self.n_tokens + self.n_sequences + 1 :][: self.n_sequences + 1]
+
+    @property
+    def pages(self) -> Tensor:
+        return self.buffer[3 * self.n_tokens + 2 * self.n_sequences + 2 :]
+
+    @property
+    def is_decode(self) -> bool:
+        return self.n_tokens == self.n_sequences
+
+    def chunks(self) -> Iterator[tuple[slice, Chunk]]:
+        """Each sequence's rows of the batch, and its chunk. This reads the buffer on the host."""
+        tokens, positions, starts = self.tokens.tolist(), self.positions.tolist(), self.starts.tolist()
+        for start, stop, first_page in zip(starts, starts[1:], self.page_starts.tolist(), strict=False):
+            pages = self.pages[first_page : first_page + pages_for(positions[stop - 1] + 1)]
+            yield slice(start, stop), Chunk(tokens[start:stop], positions[start], pages.tolist())

@@ -1,0 +1,1 @@
+"""The operations that layers compute with: one interface, several back ends."""

@@ -1,0 +1,107 @@
+"""What a back end offers.
+
+Activations are float32, with tokens first, and may be views with any strides but the last. Results are new contiguous
+tensors. Any size but the number of tokens may be 0, because a rank's shard may be empty. A layer touches activations
+only through these operations and views, which is what lets a back end record a step.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from gguf import GGMLQuantizationType as QuantType
+from torch import Tensor
+
+from models.batch import Batch
+from models.cache import LayerCache
+from models.weights.packed import Packed
+
+Need = tuple[str, QuantType | None]  # the name of an operation, and the type of its weight if it has one
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """Rope for one step. It turns the first 2 * n values of a head and leaves the rest."""
+
+    cos: Tensor  # [tokens, n], contiguous
+    sin: Tensor
+    pairs: bool  # turn (2i, 2i + 1) together, or else (i, i + n)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token chooses its experts."""
+
+    used: int
+    sigmoid: bool = False  # or else softmax
+    normalize: bool = False
+    scale: float = 1.0
+    groups: int = 1
+    groups_used: int = 1
+    group_best: int = 2  # a group ranks by the sum of this many of its best scores
+
+
+class Kernels(ABC):
+    @abstractmethod
+    def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
+        """[T] -> [T, E]. `table` holds the ids from `first` on; any other id gives zeros."""
+
+    @abstractmethod
+    def matmul(self, x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
+        """[T, K] by [N, K] -> [T, N]."""
+
+    @abstractmethod
+    def head_matmul(self, x: Tensor, weight: Packed, transposed: bool) -> Tensor:
+        """[T, H, K] by [H, N, K], or by [H, K, N] if `transposed` -> [T, H, N]."""
+
+    @abstractmethod
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        """[T, X] -> each token's experts, int32 [T, used], best first, and their weights. `bias` only chooses."""
+
+    @abstractmethod
+    def to_experts(self, x: Tensor, weight: Packed, chosen: Tensor, first: int) -> Tensor:
+        """[T, K] by the chosen of [X, N, K] -> [T, used, N]. `weight` starts at expert `first`; others give zeros."""
+
+    @abstractmethod
+    def from_experts(self, x: Tensor, weight: Packed, chosen: Tensor, first: int, shares: Tensor) -> Tensor:
+        """[T, used, K] by the chosen of [X, N, K], summed with the weights `shares` -> [T, N]."""
+
+    @abstractmethod
+    def norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float, centered: bool) -> Tensor:
+        """RMSNorm, or LayerNorm if `centered`, of [T, D] or [T, H, D]. `weight` and `bias` are [D] or [H, D]."""
+
+    @abstractmethod
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        """silu(gate) * up, of [T, F] or [T, used, F]."""
+
+    @abstractmethod
+    def add(self, a: Tensor, b: Tensor, b_scale: Tensor | None = None) -> Tensor:
+        """a + b * b_scale, of [T, E], [T, E] and [T, 1]."""
+
+    @abstractmethod
+    def concat(self, a: Tensor, b: Tensor) -> Tensor:
+        """[T, H, A] and [T, H, B] -> [T, H, A + B]."""
+
+    @abstractmethod
+    def rope(self, x: Tensor, rotation: Rotation) -> Tensor:
+        """[T, H, D] -> [T, H, D]."""
+
+    @abstractmethod
+    def store(self, x: Tensor, pages: Tensor, slots: Tensor, rotation: Rotation | None = None) -> None:
+        """Write [T, H, D], turned by `rotation`, to its slots of `pages`: a cache's keys or values, or a view."""
+
+    @abstractmethod
+    def attention(self, q: Tensor, cache: LayerCache, batch: Batch, scale: float, group: int, offset: int) -> Tensor:
+        """Causal attention, [T, H, key size] -> [T, H, value size]. Head h reads cache head (h + offset) // group."""
+
+    def on_host(self, action: Callable[[], object]) -> None:
+        """Do work that cannot be recorded, such as a gloo collective. It may change tensors only in place."""
+        action()
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Return a cheaper way to run `step` again and again, without running it now.
+
+        `step` must read its inputs from buffers that stay in place, and must not branch on their contents.
+        A result is valid until the next run of any recording.
+        """
+        return step

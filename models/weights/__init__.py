@@ -1,0 +1,1 @@
+"""GGUF files: their headers, the slices that a rank holds, and loading."""

@@ -1,0 +1,68 @@
+"""A file's key-value pairs, with their types checked where they are read."""
+
+import math
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
+from typing import Any, TypeVar, overload
+
+from models.errors import UserError
+
+T = TypeVar("T")
+D = TypeVar("D")
+
+
+class _Required(Enum):
+    REQUIRED = 0
+
+
+@dataclass(frozen=True)
+class Metadata:
+    """Values are bool, int, float, str, or a sequence of one of them that is decoded when it is iterated."""
+
+    path: Path
+    values: Mapping[str, Any]
+    prefix: str = ""
+
+    def under(self, prefix: str) -> "Metadata":
+        """The same keys, named without `prefix.`."""
+        return Metadata(self.path, self.values, f"{self.prefix}{prefix}.")
+
+    def __contains__(self, key: str) -> bool:
+        return self.prefix + key in self.values
+
+    @overload
+    def get(self, key: str, kind: type[T]) -> T: ...
+    @overload
+    def get(self, key: str, kind: type[T], default: D) -> T | D: ...
+    def get(self, key: str, kind: type, default: Any = _Required.REQUIRED) -> Any:
+        if key not in self:
+            if default is _Required.REQUIRED:
+                raise self.error(key, "is missing")
+            return default
+        value = self.values[self.prefix + key]
+        if kind is float and type(value) is int:
+            value = float(value)
+        if type(value) is not kind or (kind is float and not math.isfinite(value)):
+            raise self.error(key, f"should be a single {kind.__name__}, but is {reprlib.repr(value)}")
+        return value
+
+    def positive(self, key: str, kind: type[T], default: T | _Required = _Required.REQUIRED) -> T:
+        value: Any = self.get(key, kind, default)
+        if value <= 0:
+            raise self.error(key, f"should be above 0, but is {value}")
+        return value
+
+    def array(self, key: str, kind: type[T]) -> list[T]:
+        if key not in self:
+            raise self.error(key, "is missing")
+        value = self.values[self.prefix + key]
+        items = None if isinstance(value, int | float | str) else list(value)
+        if items is None or (items and type(items[0]) is not kind):
+            raise self.error(key, f"should be an array of {kind.__name__}")
+        return items
+
+    def error(self, key: str, problem: str) -> UserError:
+        return UserError(f"{self.path}: the key {self.prefix}{key} {problem}. Download or convert the model again.")

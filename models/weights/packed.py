@@ -1,0 +1,27 @@
+"""A weight as its GGUF blocks."""
+
+from dataclasses import dataclass
+
+from gguf import GGML_QUANT_SIZES
+from gguf import GGMLQuantizationType as QuantType
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A matrix [rows, columns], or a stack of them, one for each expert or head.
+
+    `data` is uint8 [..., rows, bytes a row]. It may be a view of a mapped file: only its last stride is sure to be 1.
+    """
+
+    data: Tensor
+    type: QuantType
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        block, size = GGML_QUANT_SIZES[self.type]
+        return (*self.data.shape[:-1], self.data.shape[-1] // size * block)
+
+    def __getitem__(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> "Packed":
+        """Select among the leading dimensions; rows stay whole."""
+        return Packed(self.data[index], self.type)
