@@ -1,0 +1,83 @@
+"""A file's chat template. It is untrusted code, so it runs in another process, which starts on first use."""
+
+import json
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from models.errors import UserError
+from models.weights.metadata import Metadata
+
+KEY = "tokenizer.chat_template"
+MAX_SECONDS = 2.0
+
+_CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+class _Worker:
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("template_worker.py")],  # -P: our modules shadow none
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,  # Ctrl-C is ours to handle; the worker ends when its input does
+        )
+        weakref.finalize(self, self._end, self._process)
+
+    def ask(self, request: str) -> str:
+        """The reply, or nothing if the process has ended."""
+        assert self._process.stdin and self._process.stdout
+        with suppress(BrokenPipeError):
+            print(request, file=self._process.stdin, flush=True)
+        return self._process.stdout.readline()
+
+    def cause_of_death(self) -> str:
+        status = self._process.wait()
+        if status == -signal.SIGPROF:
+            return f"it runs for more than {MAX_SECONDS:g} seconds"
+        return f"its process ended with status {status}"
+
+    @staticmethod
+    def _end(process: subprocess.Popen[str]) -> None:
+        with suppress(BrokenPipeError), process:
+            process.kill()
+
+
+class ChatTemplate:
+    def __init__(self, metadata: Metadata, max_characters: int) -> None:
+        source = metadata.get(KEY, str, "")
+        self.in_file, self.source = bool(source), source or _CHATML
+        self._path, self._max_characters = metadata.path, max_characters
+        self._lock = threading.Lock()
+        self._idle: _Worker | None = None
+
+    def render(self, **variables: Any) -> str:
+        """`variables` are JSON values. Any thread may call this."""
+        limits = {"max_seconds": MAX_SECONDS, "max_characters": self._max_characters}
+        request = json.dumps({"source": self.source, "variables": variables, **limits})
+        with self._lock:
+            # A worker is put back only once it has replied, so an interrupted call leaves no stale reply.
+            worker, self._idle = self._idle or _Worker(), None
+            line = worker.ask(request)
+            if not line.endswith("\n"):
+                raise self._error(worker.cause_of_death())
+            self._idle = worker
+        reply = json.loads(line)
+        if "error" in reply:
+            raise self._error(reply["error"])
+        return reply["text"]
+
+    def _error(self, problem: str) -> UserError:
+        return UserError(
+            f"{self._path}: the template in {KEY} fails on these messages: {problem.rstrip('.')}. "
+            "Change the messages, or give the prompt as raw text."
+        )

@@ -1,0 +1,113 @@
+"""Text to token ids and back, from a file's metadata alone. The ids are llama.cpp's."""
+
+import json
+import re
+import reprlib
+from functools import cached_property
+from typing import Any
+
+from gguf import TokenType
+
+from launcher.text.byte_pairs import BytePairs
+from launcher.text.sentence_pieces import SentencePieces
+from launcher.text.specials import Mask, Specials
+from launcher.text.template import ChatTemplate
+from launcher.text.vocabulary import Vocabulary
+from models.errors import UserError
+from models.weights.metadata import Metadata
+
+# The regex engine of `tokenizers` panics after ten million steps back in one match; ours take up to two a character.
+MAX_CHARACTERS = 4_000_000
+
+_MODELS: dict[str, type[BytePairs | SentencePieces]] = {"gpt2": BytePairs, "llama": SentencePieces}
+_BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+
+
+class Tokenizer:
+    """What only encoding needs is built, and checked, when the first text is encoded."""
+
+    def __init__(self, metadata: Metadata) -> None:
+        keys = metadata.under("tokenizer.ggml")
+        name = keys.get("model", str)
+        if name not in _MODELS:
+            raise UserError(
+                f"{keys.path}: the tokenizer {reprlib.repr(name)} in {keys.prefix}model is not supported. "
+                "Use a model with byte-level BPE (gpt2) or SentencePiece (llama)."
+            )
+        self._model = _MODELS[name](keys)
+        self._vocabulary = vocabulary = self._model.vocabulary
+        self._template = ChatTemplate(metadata, MAX_CHARACTERS)
+        self._start = _added(vocabulary, "bos", vocabulary.bos, self._model.add_bos)
+        self._end = _added(vocabulary, "eos", vocabulary.eos, False)
+
+        self.vocab_size: int = len(vocabulary.tokens)
+        self.end_ids: frozenset[int] = vocabulary.end_ids
+        self.has_chat_template: bool = self._template.in_file
+
+    def encode(self, text: str) -> list[int]:
+        """Raw text: special tokens are parsed, and BOS and EOS are added where the file asks for them."""
+        return self._start + self._encode(text, masked=text) + self._end
+
+    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        """The prompt for the assistant's next turn. Control tokens that a message spells out stay text."""
+        bos, eos = (self._spelling(token) for token in (self._vocabulary.bos, self._vocabulary.eos))
+        in_use = {*json.dumps(messages, ensure_ascii=False), *self._template.source, *bos, *eos}
+        mask = Mask(self._specials.controls, in_use)
+        masked = self._template.render(
+            messages=mask.apply(messages),
+            tools=None,
+            documents=None,
+            add_generation_prompt=True,
+            bos_token=bos,
+            eos_token=eos,
+        )
+        start = self._start
+        if bos and (own := re.match(rf"(?:\s*{re.escape(bos)})+", masked)):
+            assert self._vocabulary.bos is not None
+            start, masked = [self._vocabulary.bos], masked[own.end() :]
+        return start + self._encode(mask.undo(masked), masked)
+
+    def piece(self, token: int) -> bytes:
+        """What a token prints, which may be part of a character. A model may have more rows than there are tokens."""
+        if not 0 <= token < self.vocab_size:
+            return b""
+        spelling = self._vocabulary.tokens[token]
+        match self._vocabulary.types[token]:
+            case TokenType.NORMAL:
+                return self._model.decode(spelling)
+            case TokenType.USER_DEFINED:
+                return spelling.encode()
+            case TokenType.BYTE:
+                return _BYTE_TOKENS.get(spelling, b"")
+            case _:
+                return b""
+
+    @cached_property
+    def _specials(self) -> Specials:
+        return Specials(self._vocabulary)
+
+    def _spelling(self, token: int | None) -> str:
+        return "" if token is None else self._vocabulary.tokens[token]
+
+    def _encode(self, text: str, masked: str) -> list[int]:
+        if len(text) > MAX_CHARACTERS:
+            raise UserError(f"The text has {len(text)} characters, and the limit is {MAX_CHARACTERS}. Split it.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UserError(
+                f"The text is not valid Unicode: it holds the lone surrogate {text[error.start]!a}. Give it as UTF-8."
+            ) from None
+        tokens = []
+        for part in self._specials.split(text, masked):
+            tokens += [part] if isinstance(part, int) else self._model.encode(part)
+        return tokens
+
+
+def _added(vocabulary: Vocabulary, role: str, token: int | None, default: bool) -> list[int]:
+    """The BOS or EOS token if every raw text gets it, or else nothing."""
+    if not vocabulary.keys.get(f"add_{role}_token", bool, default):
+        return []
+    if token is None:
+        raise vocabulary.keys.error(f"{role}_token_id", "is missing, and every text needs that token")
+    return [token]
