@@ -1,4 +1,7 @@
-"""How text is cut into words before byte-pair merging, for each value of `tokenizer.ggml.pre`."""
+"""How text is cut into words before byte-pair merging, for each value of `tokenizer.ggml.pre`.
+
+The patterns are the models' own. llama.cpp approximates a few of them, as docs/text.md lists.
+"""
 
 import logging
 import reprlib
@@ -26,8 +29,7 @@ _SYMBOLS = r" ?[^\s\p{L}\p{N}]+"
 _LLAMA3 = "|".join([_WORDS, r"\p{N}{1,3}", _SYMBOLS + r"[\r\n]*", _SPACES])
 _QWEN2 = "|".join([_WORDS, r"\p{N}", _SYMBOLS + r"[\r\n]*", _SPACES])
 
-# As in llama.cpp, only ASCII letters have a case: the others count as both.
-_UPPER, _LOWER = r"[^\P{L}a-z]", r"[^\P{L}A-Z]"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 _TEKKEN = "|".join([_CASED_WORDS, r"\p{N}", _SYMBOLS + r"[\r\n/]*", _SPACES])
 
@@ -47,12 +49,12 @@ _DEEPSEEK_LETTERS = (
 _DEEPSEEK_LLM = (
     r"[\r\n]",
     rf"\s?[{_DEEPSEEK_LETTERS}]+",
-    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+",
+    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
     r"(?<!\s)\s+\z",  # without the look-behind, a long run of spaces takes quadratic time
-    r"[\u0800-\u9fa5\uac00-\ud7ff&&\S]+",
+    r"[\u0800-\u9fa5\uac00-\ud7ff]+",
     r"\p{N}+",
 )
-_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\u0800-\u9fa5\uac00-\ud7ff&&\S]+", r"\p{N}")
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", r"[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
 _DEEPSEEK_V3 = (
     r"\p{N}{1,3}",
     r"[\u4e00-\u9fa5\u3040-\u30ff]+",
