@@ -1,0 +1,113 @@
+"""Writes a converted model, a piece of a tensor at a time."""
+
+import math
+import os
+import tempfile
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as QuantType
+from gguf import GGUFValueType
+from tqdm import tqdm
+
+from models.convert import checked_quant
+from models.convert.model import open_model
+from models.convert.tensors import Tensor, plan_tensors
+from models.convert.tokenizer import tokenizer_keys
+from models.errors import UserError
+
+_F16_MAX = 65504.0
+# The blocks' scales are F16 too.
+_LARGEST = {QuantType.F16: _F16_MAX, QuantType.Q8_0: _F16_MAX * 127, QuantType.Q4_0: _F16_MAX * 8}
+
+
+def convert(folder: Path, output: Path, quant: str) -> None:
+    """Turns a Hugging Face safetensors folder into a GGUF file. `output` appears, or is replaced, only when whole."""
+    quant = checked_quant(quant)
+    model = open_model(folder)
+    tensors = plan_tensors(model)
+    arch = gguf.MODEL_ARCH_NAMES[model.architecture.arch]
+    keys = {
+        "general.type": gguf.GGUFType.MODEL,
+        "general.file_type": gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"].value,
+        "general.quantization_version": gguf.GGML_QUANT_VERSION,
+        **{f"{arch}.{key}": value for key, value in model.keys.items()},
+        **tokenizer_keys(folder, model.config),
+    }
+    types = _choose_types(tensors, QuantType[quant])
+    try:
+        with tempfile.TemporaryDirectory(prefix=".converting-", dir=output.parent) as staging:
+            partial = Path(staging, "partial")
+            _write_header(partial, arch, keys, tensors, types)
+            _append_data(partial, folder, tensors, types)
+            partial.replace(output)
+    except OSError as error:
+        size = tqdm.format_sizeof(sum(_nbytes(tensor, types[tensor.name]) for tensor in tensors), "B")
+        raise UserError(
+            f"Cannot write {output}: {error.strerror}. It needs a writable folder with {size} free."
+        ) from error
+
+
+def _choose_types(tensors: list[Tensor], wanted: QuantType) -> dict[str, QuantType]:
+    head = "output.weight" if any(tensor.name == "output.weight" for tensor in tensors) else "token_embd.weight"
+
+    def choose(tensor: Tensor) -> QuantType:
+        if len(tensor.shape) == 1 or tensor.name.endswith("_norm.weight") or ".ffn_gate_inp" in tensor.name:
+            return QuantType.F32
+        if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+            return QuantType.F16
+        # Four bits in the output head cost the most quality for the least space.
+        return QuantType.Q8_0 if wanted == QuantType.Q4_0 and tensor.name == head else wanted
+
+    return {tensor.name: choose(tensor) for tensor in tensors}
+
+
+def _nbytes(tensor: Tensor, kind: QuantType) -> int:
+    return math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
+
+
+def _write_header(
+    path: Path, arch: str, keys: dict[str, Any], tensors: list[Tensor], types: dict[str, QuantType]
+) -> None:
+    with closing(gguf.GGUFWriter(path, arch)) as writer:
+        for key, value in keys.items():
+            # llama.cpp wants single integers unsigned, and those in arrays signed.
+            writer.add_key_value(
+                key, value, GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+            )
+        for tensor in tensors:
+            kind = types[tensor.name]
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), _nbytes(tensor, kind), kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+
+
+def _append_data(path: Path, folder: Path, tensors: list[Tensor], types: dict[str, QuantType]) -> None:
+    """`GGUFWriter` takes only whole tensors, and one of DeepSeek-R1's is 15 GB as float32."""
+    total = sum(_nbytes(tensor, types[tensor.name]) for tensor in tensors)
+    with path.open("ab") as file, tqdm(desc="Converting", total=total, unit="B", unit_scale=True, disable=None) as bar:
+
+        def align() -> None:
+            file.write(bytes(-file.tell() % gguf.GGUF_DEFAULT_ALIGNMENT))
+
+        align()
+        for tensor in tensors:
+            for piece in tensor.pieces:
+                _check_range(folder, tensor.name, piece, types[tensor.name])
+                bar.update(file.write(gguf.quantize(piece.contiguous().numpy(), types[tensor.name]).data))
+            align()
+        file.flush()
+        os.fsync(file.fileno())  # or a crash could leave the new name on a file with holes
+
+
+def _check_range(folder: Path, name: str, piece: torch.Tensor, kind: QuantType) -> None:
+    largest = piece.abs().max().item()
+    if not math.isfinite(largest):
+        raise UserError(f"The weights in {folder} for {name} hold NaN or infinity. Use an undamaged checkpoint.")
+    if largest > _LARGEST.get(kind, math.inf):
+        raise UserError(f"The weights in {folder} for {name} reach {largest:g}, which overflows {kind.name}. Use BF16.")
