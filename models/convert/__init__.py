@@ -6,6 +6,8 @@ from models.errors import UserError
 VERSION = 1
 QUANTS = ("F32", "F16", "BF16", "Q8_0", "Q4_0")
 DEFAULT_QUANT = "Q8_0"
+# Starts the name of the folder, beside the output, that holds a file until it is whole.
+STAGING_PREFIX = ".converting-"
 
 
 def checked_quant(quant: str) -> str:

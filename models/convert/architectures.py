@@ -7,6 +7,7 @@ from typing import Any
 
 from gguf import MODEL_ARCH, ExpertGatingFuncType
 
+from models.convert.files import read_json, reading
 from models.errors import UserError
 
 Config = Any  # transformers' configuration of the model, whose attributes differ from class to class
@@ -121,3 +122,14 @@ ARCHITECTURES = {
         {"topk_method": ("noaux_tc",), "scoring_func": ("sigmoid",), "rope_interleave": (True,)},
     ),
 }
+
+
+def architecture_name(config_path: Path) -> str:
+    with reading(config_path):
+        name: str = (read_json(config_path).get("architectures") or ["none"])[0]
+        if name not in ARCHITECTURES:
+            raise UserError(
+                f"{config_path} names the architecture {name}, which cannot be converted. "
+                f"Use one of {', '.join(ARCHITECTURES)}."
+            )
+    return name

@@ -63,7 +63,7 @@ def optional_json(path: Path) -> dict[str, Any]:
 def shard_names(folder: Path) -> list[str]:
     """The files that hold the weights, which need not be there yet."""
     index = folder / INDEX
-    if not index.exists():
+    if (folder / SINGLE).exists() or not index.exists():
         return [SINGLE]
     with reading(index):
         names = sorted(set(read_json(index)["weight_map"].values()))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from models.convert.architectures import ARCHITECTURES, Architecture, Config, head_size, require
+from models.convert.architectures import ARCHITECTURES, Architecture, Config, architecture_name, head_size, require
 from models.convert.checkpoint import Checkpoint, Shape
 from models.convert.files import read_json, reading
 from models.convert.rope import convert_rope
@@ -29,13 +29,8 @@ class Model:
 
 def open_model(folder: Path) -> Model:
     path = folder / "config.json"
-    settings = read_json(path)
+    name, settings = architecture_name(path), read_json(path)
     with reading(path):
-        name = (settings.get("architectures") or [None])[0]
-        if name not in ARCHITECTURES:
-            raise UserError(
-                f"{path} has the architecture {name}, which cannot be converted. Use one of {', '.join(ARCHITECTURES)}."
-            )
         architecture, model_class = ARCHITECTURES[name], getattr(transformers, name)
         checkpoint = Checkpoint(folder, settings.pop("quantization_config", None) or {})
         if settings.get("num_hidden_layers", 0) > len(checkpoint):

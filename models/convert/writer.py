@@ -14,7 +14,7 @@ from gguf import GGMLQuantizationType as QuantType
 from gguf import GGUFValueType
 from tqdm import tqdm
 
-from models.convert import checked_quant
+from models.convert import STAGING_PREFIX, checked_quant
 from models.convert.model import open_model
 from models.convert.tensors import Tensor, plan_tensors
 from models.convert.tokenizer import tokenizer_keys
@@ -40,7 +40,7 @@ def convert(folder: Path, output: Path, quant: str) -> None:
     }
     types = _choose_types(tensors, QuantType[quant])
     try:
-        with tempfile.TemporaryDirectory(prefix=".converting-", dir=output.parent) as staging:
+        with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=output.parent) as staging:
             partial = Path(staging, "partial")
             _write_header(partial, arch, keys, tensors, types)
             _append_data(partial, folder, tensors, types)

@@ -1,0 +1,59 @@
+"""Work that is done once for a host, and remembered in huggingface_hub's assets cache."""
+
+import json
+import logging
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+from huggingface_hub import cached_assets_path, constants
+
+from models.convert import STAGING_PREFIX, VERSION
+from models.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def once(entry: str, request: str, fetch: Callable[[Path], list[Path]]) -> Path:
+    """The first of the files that `fetch` gives for a request. It is handed the entry's folder, and runs alone.
+
+    The request is recorded only after `fetch` returns, and is answered from the record while its files exist.
+    """
+    try:
+        folder = cached_assets_path("ggufrun", entry, f"v{VERSION}")
+        record = folder / f"{request}.json"
+        if files := _recorded(record):
+            return files[0]
+        with FileLock(folder / ".lock"):
+            if not (files := _recorded(record)):
+                files = fetch(folder)
+                record.write_text(json.dumps([os.path.relpath(file, folder) for file in files]))  # so HF_HOME can move
+            return files[0]
+    except (OSError, ValueError) as error:
+        raise cache_error(constants.HF_ASSETS_CACHE, error) from error
+
+
+def cache_error(cache: str, error: Exception) -> UserError:
+    return UserError(f"Cannot write to the cache {cache} ({error}). Make room there, or set HF_HOME to another folder.")
+
+
+def _recorded(record: Path) -> list[Path]:
+    try:
+        files = [Path(os.path.normpath(record.parent / name)) for name in json.loads(record.read_bytes())]
+    except (FileNotFoundError, ValueError):  # not written yet, or only in part
+        return []
+    return files if all(file.exists() for file in files) else []
+
+
+def converted(source: Path, output: Path, quant: str) -> Path:
+    """For use inside `once`, where any staging folder beside `output` is that of a conversion that was killed."""
+    if not output.exists():
+        from models.convert.writer import convert  # imports torch and transformers, which takes seconds
+
+        for leftover in output.parent.glob(f"{STAGING_PREFIX}*"):
+            shutil.rmtree(leftover)
+        log.info("Converting %s to %s, once, into %s", source, quant, output)
+        convert(source, output, quant)
+    return output

@@ -1,0 +1,60 @@
+"""From the value of `model=` to files on this host. Any number of ranks may ask at once."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from models.convert import checked_quant
+from models.errors import UserError
+from models.sources import folder, hub
+from models.sources.names import has_safetensors
+
+_NAME = r"\w[\w.-]*"
+_HUB_SPEC = re.compile(rf"hf:(?P<repo>{_NAME}/{_NAME})(?::(?P<tag>{_NAME}))?", re.ASCII)
+
+
+def locate(spec: str) -> Path:
+    """A GGUF file, or one part of a split set. Links are left as they are, since parts are found by name."""
+    if spec.startswith("hf:"):
+        return hub.model_file(*_repo_and_tag(spec))
+    with _local(spec) as path:
+        return folder.model_file(path) if path.is_dir() else path
+
+
+def locate_safetensors(spec: str) -> tuple[Path, str | None]:
+    """A folder to convert, and the spec's :QUANT if it has one."""
+    if spec.startswith("hf:"):
+        repo, tag = _repo_and_tag(spec)
+        quant = checked_quant(tag) if tag else None
+        return hub.safetensors_folder(repo), quant
+    with _local(spec) as path:
+        if not (path.is_dir() and has_safetensors([file.name for file in path.iterdir()])):
+            raise UserError(
+                f"{path} is not a safetensors model. Give the folder that holds config.json and model.safetensors "
+                "(or its shards and their index), or hf:org/repo."
+            )
+        return path, None
+
+
+def _repo_and_tag(spec: str) -> tuple[str, str | None]:
+    match = _HUB_SPEC.fullmatch(spec)
+    if not match or "--" in match["repo"] or ".." in spec:
+        raise UserError(f"model={spec} does not name a repository. Write hf:org/repo or hf:org/repo:QUANT.")
+    return match["repo"], match["tag"]
+
+
+@contextmanager
+def _local(spec: str) -> Iterator[Path]:
+    if not spec:
+        raise UserError("model= is empty. Give a GGUF file, a folder or hf:org/repo.")
+    path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    try:
+        path.stat()
+        yield path
+    except OSError as error:
+        raise UserError(
+            f"Cannot read {error.filename or path}: {error.strerror}. "
+            "Check the path in model=, or write model=hf:org/repo for a Hugging Face repository."
+        ) from error
