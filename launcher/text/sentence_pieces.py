@@ -4,7 +4,9 @@ The `tokenizers` library ranks each merge, so it cannot give tokens of equal sco
 """
 
 import heapq
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cache, cached_property
+from itertools import pairwise
 
 from launcher.text.vocabulary import Vocabulary
 from models.weights.metadata import Metadata
@@ -21,13 +23,9 @@ class SentencePieces:
 
     def encode(self, text: str) -> list[int]:
         """`text` holds no special tokens, and follows one or starts the prompt."""
-        tokens = []
-        for symbol in self._merge((self._prefix + text).replace(" ", _SPACE)):
-            if symbol in self._ids:
-                tokens.append(self._ids[symbol])
-            else:
-                tokens.extend(map(self._byte_token, symbol.encode()))
-        return tokens
+        encode_word = cache(self._encode_word)
+        words = self._words((self._prefix + text).replace(" ", _SPACE))
+        return [token for word in words for token in encode_word(word)]
 
     def decode(self, spelling: str) -> bytes:
         return spelling.replace(_SPACE, " ").encode()
@@ -35,6 +33,28 @@ class SentencePieces:
     @cached_property
     def _ids(self) -> dict[str, int]:
         return self.vocabulary.index()
+
+    @cached_property
+    def _neighbours(self) -> set[tuple[str, str]]:
+        return {pair for spelling in self._ids for pair in pairwise(spelling)}
+
+    def _words(self, text: str) -> Iterator[str]:
+        """Cut between characters that no token holds side by side. The tokens are the same, and found much sooner."""
+        start, neighbours = 0, self._neighbours
+        for end, pair in enumerate(pairwise(text), 1):
+            if pair not in neighbours:
+                yield text[start:end]
+                start = end
+        yield text[start:]
+
+    def _encode_word(self, word: str) -> list[int]:
+        tokens = []
+        for symbol in self._merge(word):
+            if symbol in self._ids:
+                tokens.append(self._ids[symbol])
+            else:
+                tokens.extend(map(self._byte_token, symbol.encode()))
+        return tokens
 
     def _merge(self, text: str) -> list[str]:
         """From single characters, keep joining the neighbours that make the best token, leftmost first."""

@@ -56,7 +56,7 @@ class Mask:
     """
 
     def __init__(self, controls: list[str], in_use: set[str]) -> None:
-        self._controls = controls
+        self._controls, self._longest = controls, max(map(len, controls), default=0)
         firsts = sorted({spelling[0] for spelling in controls})
         free = (chr(code) for code in range(_FIRST_STAND_IN, sys.maxunicode) if chr(code) not in in_use)
         self._stand_ins = dict(zip(firsts, free, strict=False))
@@ -69,11 +69,19 @@ class Mask:
             return {self.apply(key): self.apply(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.apply(item) for item in value]
-        if isinstance(value, str):
-            for spelling in self._controls:
-                while spelling in value:  # more than once only if a spelling overlaps itself
-                    value = value.replace(spelling, self._stand_ins[spelling[0]] + spelling[1:])
-        return value
+        return self._hide(value) if isinstance(value, str) else value
 
     def undo(self, text: str) -> str:
         return text.translate({ord(stand_in): first for first, stand_in in self._stand_ins.items()})
+
+    def _hide(self, text: str) -> str:
+        for spelling in self._controls:
+            while spelling in text:  # more than once only if a spelling overlaps itself
+                text = text.replace(spelling, self._stand_ins[spelling[0]] + spelling[1:])
+        # A template may trim the text and put the next message right after it, which could complete a spelling.
+        end = len(text.rstrip())
+        for start in range(max(0, end - self._longest), end):
+            first, tail = text[start], text[start:end]
+            if first in self._stand_ins and any(spelling.startswith(tail) for spelling in self._controls):
+                text = text[:start] + self._stand_ins[first] + text[start + 1 :]
+        return text

@@ -28,6 +28,7 @@ class _Worker:
             [sys.executable, "-P", Path(__file__).with_name("template_worker.py")],  # -P: our modules shadow none
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
             text=True,
             start_new_session=True,  # Ctrl-C is ours to handle; the worker ends when its input does
         )

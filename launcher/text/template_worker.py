@@ -10,7 +10,7 @@ import resource
 import signal
 import sys
 from datetime import datetime
-from functools import cache, partial
+from functools import cache
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -36,12 +36,17 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
 @cache
 def _compile(source: str) -> Template:
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
     )
-    environment.filters["tojson"] = partial(json.dumps, ensure_ascii=False)  # Jinja's own escapes HTML
+    environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return environment.from_string(source)

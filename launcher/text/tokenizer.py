@@ -51,19 +51,23 @@ class Tokenizer:
     def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
         """The prompt for the assistant's next turn. Control tokens that a message spells out stay text."""
         bos, eos = (self._spelling(token) for token in (self._vocabulary.bos, self._vocabulary.eos))
-        in_use = {*json.dumps(messages, ensure_ascii=False), *self._template.source, *bos, *eos}
-        mask = Mask(self._specials.controls, in_use)
+        try:
+            said = json.dumps(messages, ensure_ascii=False)
+            _check(said)
+            mask = Mask(self._specials.controls, in_use={*said, *self._template.source, *bos, *eos})
+            messages = mask.apply(messages)
+        except RecursionError:
+            raise UserError("The messages are nested too deeply. Flatten them.") from None
         masked = self._template.render(
-            messages=mask.apply(messages),
+            messages=messages,
             tools=None,
             documents=None,
             add_generation_prompt=True,
             bos_token=bos,
             eos_token=eos,
         )
-        start = self._start
-        if bos and (own := re.match(rf"(?:\s*{re.escape(bos)})+", masked)):
-            assert self._vocabulary.bos is not None
+        start = self._start  # many templates write a BOS of their own, which takes the place of the file's
+        if self._vocabulary.bos is not None and (own := re.match(rf"(?:\s*{re.escape(bos)})+", masked)):
             start, masked = [self._vocabulary.bos], masked[own.end() :]
         return start + self._encode(mask.undo(masked), masked)
 
@@ -90,18 +94,22 @@ class Tokenizer:
         return "" if token is None else self._vocabulary.tokens[token]
 
     def _encode(self, text: str, masked: str) -> list[int]:
-        if len(text) > MAX_CHARACTERS:
-            raise UserError(f"The text has {len(text)} characters, and the limit is {MAX_CHARACTERS}. Split it.")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(
-                f"The text is not valid Unicode: it holds the lone surrogate {text[error.start]!a}. Give it as UTF-8."
-            ) from None
+        _check(text)
         tokens = []
         for part in self._specials.split(text, masked):
             tokens += [part] if isinstance(part, int) else self._model.encode(part)
         return tokens
+
+
+def _check(text: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"The text has {len(text)} characters, and the limit is {MAX_CHARACTERS}. Split it.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"The text is not valid Unicode: it holds the lone surrogate {text[error.start]!a}. Give it as UTF-8."
+        ) from None
 
 
 def _added(vocabulary: Vocabulary, role: str, token: int | None, default: bool) -> list[int]:

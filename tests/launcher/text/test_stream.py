@@ -1,0 +1,36 @@
+import random
+
+from launcher.text.stream import TextStream
+from tests.launcher.text.vocabularies import BOS, EXTRA, byte_level, normal
+
+
+def test_a_character_is_shown_only_when_it_is_whole():
+    stream = TextStream(byte_level())
+    assert [stream.push(token) for token in [*"a天".encode(), BOS]] == ["a", "", "", "天", ""]
+
+
+def test_bytes_that_form_no_character_are_replaced():
+    stream = TextStream(byte_level())
+    assert [stream.push(0xFF), stream.push(0xE5), stream.finish(), stream.finish()] == ["\ufffd", "", "\ufffd", ""]
+
+
+def test_text_is_held_only_while_it_may_start_a_stop_string():
+    stream = TextStream(byte_level(), stop=["aab", ""])
+    assert [stream.push(token) for token in b"xaaaca"] == ["x", "", "", "a", "aac", ""]
+    assert (stream.finish(), stream.stopped) == ("a", False)
+
+
+def test_the_earliest_stop_string_in_a_token_cuts_it():
+    stream = TextStream(byte_level(normal("abcd")), stop=["d", "bc"])
+    assert (stream.push(EXTRA), stream.stopped) == ("a", True)
+    assert (stream.push(ord("x")), stream.finish()) == ("", "")
+
+
+def test_random_streams_end_where_the_first_stop_string_starts():
+    rng, tokenizer = random.Random(0), byte_level()
+    for _ in range(500):
+        text, *stop = ("".join(rng.choices("ab天", k=length)) for length in (20, 3, 3))
+        stream = TextStream(tokenizer, stop)
+        shown = "".join(map(stream.push, text.encode())) + stream.finish()
+        starts = [text.index(string) for string in stop if string in text]
+        assert (shown, stream.stopped) == (text[: min(starts, default=None)], bool(starts))
