@@ -43,7 +43,7 @@ def test_every_family_has_its_words_checked():
 
 
 @pytest.mark.parametrize(
-    ("pre", "expected"), [("tekken", "नमस्ते| café|Été"), ("deepseek-v3", "a| ~!~\n"), ("deepseek-llm", "。\u3000|1")]
+    ("pre", "expected"), [("tekken", "नमस्ते| café|Été"), ("deepseek-v3", "a| ~!~\n"), ("deepseek-llm", "。\u3000。")]
 )
 def test_the_models_own_pattern_holds_where_llama_cpp_approximates_it(pre, expected):
     assert words(pre, expected.replace("|", "")) == expected
