@@ -1,1 +1,26 @@
-"""What a user asks for."""
+"""ggufrun: run GGUF models as they are, on one rank or many. `__all__` is the whole Python API."""
+
+import sys
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
+from pathlib import Path
+
+
+def _pin(name: str) -> None:
+    """Import our package of that name, where a plain import would find the working folder's `models.py` first."""
+    spec = PathFinder.find_spec(name, [str(Path(__file__).parent.parent)])
+    assert spec is not None and spec.loader is not None and spec.origin is not None
+    if name not in sys.modules:
+        sys.modules[name] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[name])
+    elif Path(getattr(sys.modules[name], "__file__", None) or "").resolve() != Path(spec.origin).resolve():
+        raise ImportError(f"ggufrun needs the module name {name!r}, which {sys.modules[name]} has taken. Rename that.")
+
+
+_pin("models")
+_pin("parallel")
+
+from launcher.api import Engine, convert  # noqa: E402
+from models.errors import UserError  # noqa: E402
+
+__all__ = ["Engine", "UserError", "convert"]

@@ -45,6 +45,10 @@ class Batch:
         buffer = np.array([*tokens, *positions, *slots, *starts, *page_starts, *pages], np.int32)
         return cls(torch.from_numpy(buffer).to(device), len(tokens), len(chunks))
 
+    @staticmethod
+    def size(n_tokens: int, n_sequences: int, n_pages: int) -> int:
+        return 3 * n_tokens + 2 * (n_sequences + 1) + n_pages
+
     @property
     def tokens(self) -> Tensor:
         return self.buffer[: self.n_tokens]
@@ -70,7 +74,7 @@ class Batch:
 
     @property
     def pages(self) -> Tensor:
-        return self.buffer[3 * self.n_tokens + 2 * self.n_sequences + 2 :]
+        return self.buffer[self.size(self.n_tokens, self.n_sequences, 0) :]
 
     @property
     def is_decode(self) -> bool:

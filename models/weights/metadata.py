@@ -3,7 +3,7 @@
 import math
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from pathlib import Path
 from typing import Any, TypeVar, overload
@@ -25,12 +25,22 @@ class Metadata:
     path: Path
     values: Mapping[str, Any]
     prefix: str = ""
+    overrides: Mapping[str, Any] = field(default_factory=dict)  # the user's values, which win over the file's
+    _asked: set[str] = field(default_factory=set, compare=False)
+
+    def overridden(self, overrides: Mapping[str, Any]) -> "Metadata":
+        return replace(self, values={**self.values, **overrides}, overrides=overrides)
+
+    def unread_overrides(self) -> list[str]:
+        """The user's keys that nothing has asked for so far."""
+        return [key for key in self.overrides if key not in self._asked]
 
     def under(self, prefix: str) -> "Metadata":
         """The same keys, named without `prefix.`."""
-        return Metadata(self.path, self.values, f"{self.prefix}{prefix}.")
+        return replace(self, prefix=f"{self.prefix}{prefix}.")
 
     def __contains__(self, key: str) -> bool:
+        self._asked.add(self.prefix + key)
         return self.prefix + key in self.values
 
     @overload
@@ -65,4 +75,6 @@ class Metadata:
         return items
 
     def error(self, key: str, problem: str) -> UserError:
+        if self.prefix + key in self.overrides:
+            return UserError(f"metadata.{self.prefix}{key} {problem}. Correct the override.")
         return UserError(f"{self.path}: the key {self.prefix}{key} {problem}. Download or convert the model again.")

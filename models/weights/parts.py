@@ -1,7 +1,9 @@
 """A model's header, joined from all the parts of a split set."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from models.errors import UserError
 from models.weights.header import Header, read_header
@@ -17,8 +19,13 @@ def part_names(name: str) -> list[str]:
     return [f"{match['stem']}-{n:05}-of-{match['count']}.gguf" for n in range(1, int(match["count"]) + 1)]
 
 
-def read_model(path: Path) -> Header:
-    """`path` is a single file or any part of a set. No tensor's data is read."""
+def read_model(path: Path, overrides: Mapping[str, Any] | None = None) -> Header:
+    """`path` is a single file or any part of a set, and `overrides` replace keys of it. No tensor's data is read."""
+    header = _join(path)
+    return Header(header.metadata.overridden(overrides or {}), header.tensors)
+
+
+def _join(path: Path) -> Header:
     given = read_header(path)
     count = given.metadata.get("split.count", int, 0)
     if count <= 1:  # a merged file keeps the key, as 0

@@ -1,0 +1,2 @@
+pp_size: 2
+tp_size: 1

@@ -1,0 +1,2 @@
+pp_size: 1
+tp_size: 2

@@ -1,0 +1,75 @@
+"""Rewrites the command line so that Hydra takes text as typed.
+
+Left alone, its grammar refuses commas, quotes and Chinese, reads `true` and `[a]` as values, and expands `${...}`.
+"""
+
+import json
+import re
+from contextlib import suppress
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+_OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
+_TAKE_A_VALUE = {
+    "--cfg",
+    "-c",
+    "--package",
+    "-p",
+    "--config-path",
+    "-cp",
+    "--config-name",
+    "-cn",
+    "--config-dir",
+    "-cd",
+}
+
+
+def protect(arguments: list[str]) -> list[str]:
+    sweep = "--multirun" in arguments or "-m" in arguments
+    flags: list[str] = []
+    overrides: list[str] = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        if argument.startswith("-") or before in _TAKE_A_VALUE or (before in ("--info", "-i") and "=" not in argument):
+            flags.append(argument)
+        else:
+            overrides.append(_rewrite(argument, sweep))
+    return overrides + flags  # Hydra refuses a flag between two overrides
+
+
+def _rewrite(argument: str, sweep: bool) -> str:
+    if not (match := _OVERRIDE.fullmatch(argument)):
+        return argument
+    key, value = match["key"], match["value"]
+    if key == "sampling.stop":
+        return f"{key}={_stop_list(value)}"
+    if key.startswith("metadata."):
+        return f"++{key}={value}"  # any key may be named, without Hydra's + for a new one
+    if sweep and key in ("model", "input"):
+        return f"{key}={','.join(map(_text, value.split(',')))}"
+    if sweep and key in ("output", "report"):
+        return f"{key}={_quoted(value)}"  # ${...} stays live, to give each job its own file
+    if key in ("prompt", "model", "input", "output", "report"):
+        return f"{key}={_text(value)}"
+    return argument
+
+
+def _stop_list(value: str) -> str:
+    """One text, a JSON list, or a list in Hydra's grammar."""
+    if not (value.startswith("[") and value.endswith("]")):
+        return f"[{_text(value)}]"
+    with suppress(ValueError, RecursionError):
+        return f"[{','.join(_text(str(item)) for item in json.loads(value))}]"
+    return _inert(value)
+
+
+def _text(value: str) -> str:
+    return _quoted(_inert(value))
+
+
+def _inert(value: str) -> str:
+    """Escape each `${`, and the backslashes before it."""
+    return re.sub(r"(?<!\\)(\\*)\$\{", lambda match: match[1] * 2 + "\\${", value)
+
+
+def _quoted(value: str) -> str:
+    return QuotedString(value, Quote.single).with_quotes()

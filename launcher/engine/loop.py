@@ -1,0 +1,69 @@
+"""Keeps the pipeline full of the scheduler's steps, and times them."""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from launcher.engine.scheduler import Scheduled, Scheduler
+from launcher.engine.sequences import Generation, Sequence
+from parallel.pipeline import Pipeline
+
+
+class Loop:
+    def __init__(self, pipeline: Pipeline, scheduler: Scheduler) -> None:
+        self._pipeline, self._scheduler = pipeline, scheduler
+        self._under_way: deque[Scheduled] = deque()
+        self.totals = {"prefill_tokens": 0, "prefill_s": 0.0, "decode_tokens": 0, "decode_s": 0.0}
+
+    def finish_in_order(self, sequences: Iterable[Sequence]) -> Iterator[Sequence]:
+        """Takes from `sequences` only as the scheduler has room, so that there may be any number of them."""
+        started: deque[Sequence] = deque()
+        try:
+            for sequence in sequences:
+                started.append(sequence)
+                self._scheduler.add(sequence)
+                while started and (started[0].finished or not self._scheduler.wants_more):
+                    yield from self._advance(started)
+            while started:
+                yield from self._advance(started)
+        finally:
+            for sequence in started:
+                self._scheduler.remove(sequence)
+
+    def _advance(self, started: deque[Sequence]) -> Iterator[Sequence]:
+        if started[0].finished:
+            yield started.popleft()
+        else:
+            self._step()
+
+    def stream(self, generation: Generation) -> Iterator[str]:
+        self._scheduler.add(generation)
+        shown = 0
+        try:
+            while not generation.finished or shown < len(generation.pieces):
+                if shown == len(generation.pieces):
+                    self._step()
+                text, shown = "".join(generation.pieces[shown:]), len(generation.pieces)
+                if text:
+                    yield text
+        finally:
+            self._scheduler.remove(generation)
+
+    def settle(self) -> None:
+        """Wait for the steps under way, which sequences that were given up can leave behind."""
+        while self._under_way:
+            self._collect(time.perf_counter())
+
+    def _step(self) -> None:
+        start = time.perf_counter()
+        while len(self._under_way) < self._pipeline.depth and (scheduled := self._scheduler.schedule()):
+            self._pipeline.submit(scheduled.step)
+            self._under_way.append(scheduled)
+        self._collect(start)
+
+    def _collect(self, start: float) -> None:
+        scheduled = self._under_way.popleft()
+        self._scheduler.complete(scheduled, self._pipeline.collect())
+        phase = "prefill" if scheduled.is_prefill else "decode"
+        self.totals[f"{phase}_tokens"] += sum(len(chunk.tokens) for chunk in scheduled.step.chunks)
+        self.totals[f"{phase}_s"] += time.perf_counter() - start

@@ -1,0 +1,1 @@
+"""Input rows and their tokens; output rows and their files."""

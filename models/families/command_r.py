@@ -1,0 +1,31 @@
+"""Command R and R+: LayerNorm, and attention beside the feed-forward."""
+
+from models.families.base import Family
+from models.layers.attention import Attention
+from models.layers.block import ParallelBlock
+from models.layers.norm import Norm
+from models.weights.slices import Catalog
+
+
+class CommandR(Family):
+    architecture = "command-r"
+    rope_pairs = True
+
+    def logit_scale(self) -> float:
+        return self.keys.get("logit_scale", float, 0.0) or 1.0
+
+    def norm(self, catalog: Catalog, name: str, shape: tuple[int, ...], *heads: range) -> Norm:
+        eps = self.keys.positive("attention.layer_norm_epsilon", float)
+        return Norm(catalog, name, shape, *heads, eps=eps, centered=True)
+
+    def attention(self, catalog: Catalog) -> Attention:
+        heads = self.heads
+        if "attn_q_norm.weight" not in catalog:
+            return Attention(catalog, self.width, heads)
+        q_norm = self.norm(catalog, "attn_q_norm", (heads.count, heads.key_size), heads.held(catalog))
+        k_norm = self.norm(catalog, "attn_k_norm", (heads.kv_count, heads.key_size), heads.kv_held(catalog))
+        return Attention(catalog, self.width, heads, q_norm, k_norm)
+
+    def block(self, catalog: Catalog, index: int) -> ParallelBlock:
+        norm = self.norm(catalog, "attn_norm", (self.width,))
+        return ParallelBlock(norm, self.attention(catalog), self.feed_forward(catalog, index))

@@ -1,0 +1,53 @@
+"""DeepSeek V2, V2-Lite, V3 and R1: latent attention, and experts beside a shared one."""
+
+from dataclasses import replace
+
+from models.families.base import Family
+from models.kernels.interface import Routing
+from models.layers.attention import Heads
+from models.layers.base import Layer
+from models.layers.feed_forward import FeedForward
+from models.layers.latent_attention import LatentAttention
+from models.weights.slices import Catalog
+
+_SOFTMAX, _SIGMOID = 1, 2
+
+
+class DeepSeek2(Family):
+    architecture = "deepseek2"
+    rope_pairs = True
+    rope_yarn_multiplier = 0.0  # YaRN's scale is on the whole score, not only on its rotated part
+
+    def read_heads(self) -> Heads:
+        # In the split layout the usual keys describe the latent, and the heads have keys of their own.
+        heads, keys = super().read_heads(), self.keys.under("attention")
+        key_size = keys.positive("key_length_mla", int, heads.key_size)
+        return replace(heads, key_size=key_size, value_size=keys.positive("value_length_mla", int, heads.value_size))
+
+    def attention(self, catalog: Catalog) -> LatentAttention:
+        sharpening = self.rope.yarn_scale(self.keys.get("rope.scaling.yarn_log_multiplier", float, 0.0))
+        scale = sharpening**2 * self.heads.key_size**-0.5
+        return LatentAttention(catalog, self.width, self.heads, self.rope.size, scale, self.norm)
+
+    def routing(self) -> Routing:
+        keys = self.keys
+        gating = keys.get("expert_gating_func", int, 0) or _SOFTMAX
+        if gating not in (_SOFTMAX, _SIGMOID):
+            raise keys.error("expert_gating_func", f"should be 1 (softmax) or 2 (sigmoid), but is {gating}")
+        groups = max(1, keys.get("expert_group_count", int, 1))
+        groups_used = keys.positive("expert_group_used_count", int) if groups > 1 else 1
+        return Routing(
+            used=keys.positive("expert_used_count", int),
+            sigmoid=gating == _SIGMOID,
+            normalize=keys.get("expert_weights_norm", bool, False),
+            scale=keys.get("expert_weights_scale", float, 0.0) or 1.0,
+            groups=groups,
+            groups_used=min(groups, groups_used),
+            group_best=keys.positive("expert_group_best_count", int, 2),  # ours: V2 has 1, which llama.cpp lacks
+        )
+
+    def feed_forward(self, catalog: Catalog, index: int) -> Layer:
+        if index < self.keys.get("leading_dense_block_count", int, 0):
+            return super().feed_forward(catalog, index)
+        shared = self.keys.get("expert_shared_count", int, 1) > 0
+        return self.experts(catalog, FeedForward(catalog, self.width, "_shexp") if shared else None)

@@ -1,0 +1,22 @@
+"""Qwen3, dense and with experts: queries and keys are normalised head by head."""
+
+from models.families.base import Family
+from models.layers.attention import Attention
+from models.layers.base import Layer
+from models.weights.slices import Catalog
+
+
+class Qwen3(Family):
+    architecture = "qwen3"
+    rope_pairs = False
+
+    def attention(self, catalog: Catalog) -> Attention:
+        q_norm, k_norm = (self.norm(catalog, name, (self.heads.key_size,)) for name in ("attn_q_norm", "attn_k_norm"))
+        return Attention(catalog, self.width, self.heads, q_norm, k_norm)
+
+
+class Qwen3Moe(Qwen3):
+    architecture = "qwen3moe"
+
+    def feed_forward(self, catalog: Catalog, index: int) -> Layer:
+        return self.experts(catalog)

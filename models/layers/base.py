@@ -1,0 +1,34 @@
+"""What every layer is given, and what it declares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from models.batch import Batch
+from models.cache import CacheShape
+from models.kernels.interface import Kernels, Rotation
+
+AllReduce = Callable[[Tensor], None]  # sums in place over the tensor-parallel group
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One forward pass: what is the same for all of a stage's layers."""
+
+    kernels: Kernels
+    batch: Batch
+    rotation: Rotation
+    all_reduce: AllReduce
+
+
+class Layer(nn.Module):
+    # The kernels without a packed weight that it calls, so that they can be checked at start-up.
+    uses: ClassVar[tuple[str, ...]] = ()
+
+
+class AttentionLayer(Layer):
+    """Maps (x, pass, cache) to this rank's term of the output; the block sums the terms."""
+
+    cache_shape: CacheShape

@@ -1,0 +1,85 @@
+"""A mixture of experts, split inside the tensor-parallel group by expert, by width, or both."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from models.kernels.interface import Kernels, Routing
+from models.layers.base import Layer
+from models.layers.feed_forward import FeedForward
+from models.layers.linear import Linear
+from models.weights.slices import Catalog, Matrix, Shard, Slice
+
+_SIGMOID = Routing(used=1, sigmoid=True)  # a gate is a router with one choice
+
+
+def split_experts(shard: Shard, count: int, inner: int, block: int) -> tuple[range, range]:
+    """A rank's experts, and its share of their width."""
+
+    def split(groups: int, index: int) -> tuple[range, range]:
+        group, member = divmod(index, shard.size // groups)
+        return Shard(group, groups).cut(count), Shard(member, shard.size // groups).cut(inner, block)
+
+    def largest_share(groups: int) -> int:
+        experts, columns = split(groups, 0)
+        return len(experts) * len(columns)
+
+    # Among equals the fewest groups win: a split by width gives every rank the same work whatever is chosen.
+    divisors = (groups for groups in range(1, shard.size + 1) if shard.size % groups == 0)
+    return split(shard.expert_groups or min(divisors, key=largest_share), shard.index)
+
+
+class Experts(Layer):
+    """Every rank routes alike, and gives the term of the output that its own part of the experts makes."""
+
+    uses = ("route", "swiglu", "add")
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        width: int,
+        count: int,
+        routing: Routing,
+        shared: FeedForward | None = None,
+        shared_gate: Linear | None = None,
+    ) -> None:
+        super().__init__()
+        self.routing, self.shared, self.shared_gate = routing, shared, shared_gate
+        self.router = Linear(catalog, "ffn_gate_inp", (count, width))
+        self.choice_bias = catalog.optional_vector("exp_probs_b.bias", (count,))
+
+        down = catalog.info("ffn_down.0.weight" if "ffn_down.0.weight" in catalog else "ffn_down_exps.weight")
+        inner = down.shape[-1]
+        held, columns = split_experts(catalog.shard, count, inner, down.block)
+        if "ffn_gate_up_exps.weight" in catalog:  # gate's rows, then up's
+            halves = (columns, range(inner + columns.start, inner + columns.stop))
+            gate, up = (_stack(catalog, "ffn_gate_up", (count, 2 * inner, width), held, rows) for rows in halves)
+        else:
+            gate, up = (_stack(catalog, name, (count, inner, width), held, columns) for name in ("ffn_gate", "ffn_up"))
+        self.gate, self.up = Matrix(gate, "to_experts"), Matrix(up, "to_experts")
+        self.down = Matrix(_stack(catalog, "ffn_down", (count, width, inner), held, None, columns), "from_experts")
+        self.first = held.start
+
+    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
+        bias = None if self.choice_bias is None else self.choice_bias.values
+        chosen, shares = kernels.route(self.router(x, kernels), bias, self.routing)
+        inner = kernels.swiglu(
+            kernels.to_experts(x, self.gate.packed, chosen, self.first),
+            kernels.to_experts(x, self.up.packed, chosen, self.first),
+        )
+        out = kernels.from_experts(inner, self.down.packed, chosen, self.first, shares)
+        if self.shared is None:
+            return out
+        gate = None if self.shared_gate is None else kernels.route(self.shared_gate(x, kernels), None, _SIGMOID)[1]
+        return kernels.add(out, self.shared(x, kernels), gate)
+
+
+def _stack(catalog: Catalog, name: str, shape: tuple[int, int, int], held: range, *ranges: range | None) -> Slice:
+    if f"{name}.0.weight" not in catalog:
+        return catalog.slice(f"{name}_exps.weight", shape, held, *ranges)
+    # Early Mixtral files have a tensor for each expert.
+    parts = [catalog.slice(f"{name}.{expert}.weight", shape[1:], *ranges) for expert in range(shape[0])]
+    if any(part.type != parts[0].type for part in parts):
+        raise catalog.error(f"{name}.0.weight", "does not have the type of all the other experts")
+    tensors = tuple(part.tensors[0] for part in parts)
+    return replace(parts[0], tensors=tensors, shape=shape, ranges=(held, *parts[0].ranges))

@@ -1,0 +1,122 @@
+"""DeepSeek's latent attention. The cache holds one latent and one rotated key a token, whole on every rank.
+
+A head's key is (K latent, rotated key) and its value is V latent. That can be computed in two ways:
+absorbed, where the query is taken through K into the latent's space and attends to the cache as it is; or
+expanded, where keys and values are rebuilt for the whole context, and each pair of tokens then costs less.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from models.batch import Batch, Chunk
+from models.cache import CacheShape, LayerCache
+from models.kernels.interface import Kernels
+from models.layers.attention import Heads
+from models.layers.base import AttentionLayer, Pass
+from models.layers.linear import Linear
+from models.layers.norm import Norm
+from models.weights.slices import Catalog, Matrix, widen
+
+_FEWEST_EXPANDED = 32  # tokens; shorter chunks gain more from sharing one pass over K and V
+_MOST_EXPANDED = 1 << 23  # values of rebuilt keys and values at a time, unless one head needs more
+
+
+class LatentAttention(AttentionLayer):
+    uses = ("rope", "concat", "store", "attention")
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        width: int,
+        heads: Heads,
+        rope_size: int,
+        scale: float,
+        norm: Callable[[Catalog, str, tuple[int, ...]], Norm],
+    ) -> None:
+        super().__init__()
+        held, plain = heads.held(catalog), heads.key_size - rope_size
+        self.heads, self.n_heads, self.plain_size, self.scale = heads, len(held), plain, scale
+
+        low_rank = "attn_q_a.weight" in catalog
+        q_rank = catalog.info("attn_q_a.weight").shape[0] if low_rank else width
+        self.q_down = Linear(catalog, "attn_q_a", (q_rank, width)) if low_rank else None
+        self.q_norm = norm(catalog, "attn_q_a_norm", (q_rank,)) if low_rank else None
+        q_shape = (heads.count * heads.key_size, q_rank)
+        self.q = Linear(catalog, "attn_q_b" if low_rank else "attn_q", q_shape, widen(held, heads.key_size))
+
+        rank = catalog.info("attn_kv_a_norm.weight").shape[-1]
+        self.kv_down = Linear(catalog, "attn_kv_a_mqa", (rank + rope_size, width))
+        self.kv_norm = norm(catalog, "attn_kv_a_norm", (rank,))
+        self.k_is_transposed = "attn_kv_b.weight" not in catalog
+        if self.k_is_transposed:
+            k = catalog.slice("attn_k_b.weight", (heads.count, rank, plain), held)
+            v = catalog.slice("attn_v_b.weight", (heads.count, heads.value_size, rank), held)
+        else:  # the older layout: for each head, K's rows and then V's
+            rows = plain + heads.value_size
+            both = replace(
+                catalog.slice("attn_kv_b.weight", (heads.count * rows, rank)), shape=(heads.count, rows, rank)
+            )
+            k, v = (replace(both, ranges=(held, part, range(rank))) for part in (range(plain), range(plain, rows)))
+        self.k, self.v = Matrix(k, "head_matmul"), Matrix(v, "head_matmul")
+        self.output = heads.output(catalog, width)
+        self.cache_shape = CacheShape(1, rank + rope_size, rank, values_in_keys=True)
+
+    def forward(self, x: Tensor, run: Pass, cache: LayerCache) -> Tensor:
+        kernels, batch, rank = run.kernels, run.batch, self.cache_shape.value_size
+        kv = self.kv_down(x, kernels)[:, None]  # [T, 1, rank + rope size]
+        kernels.store(self.kv_norm(kv[..., :rank], kernels), cache.values, batch.slots)
+        kernels.store(kv[..., rank:], cache.keys[..., rank:], batch.slots, run.rotation)
+
+        if self.q_down is not None and self.q_norm is not None:
+            x = self.q_norm(self.q_down(x, kernels), kernels)
+        q = self.q(x, kernels).unflatten(1, (self.n_heads, self.heads.key_size))
+        plain, turned = q[..., : self.plain_size], kernels.rope(q[..., self.plain_size :], run.rotation)
+        attend = self._absorbed if batch.is_decode else self._cheapest
+        return self.output(attend(plain, turned, cache, batch, kernels).flatten(1), kernels)
+
+    def _absorbed(self, plain: Tensor, turned: Tensor, cache: LayerCache, batch: Batch, kernels: Kernels) -> Tensor:
+        q = kernels.concat(kernels.head_matmul(plain, self.k.packed, not self.k_is_transposed), turned)
+        latents = kernels.attention(q, cache, batch, self.scale, max(1, self.n_heads), 0)
+        return kernels.head_matmul(latents, self.v.packed, False)
+
+    def _cheapest(self, plain: Tensor, turned: Tensor, cache: LayerCache, batch: Batch, kernels: Kernels) -> Tensor:
+        out = plain.new_empty(len(plain), self.n_heads, self.heads.value_size)
+        short: list[Chunk] = []
+        short_rows: list[int] = []
+        for rows, chunk in batch.chunks():
+            if self._expanding_pays(chunk):
+                self._expanded(out[rows], kernels.concat(plain[rows], turned[rows]), cache, chunk, kernels)
+            else:
+                short.append(chunk)
+                short_rows += range(rows.start, rows.stop)
+        if short:
+            rest = Batch.of(short, plain.device)
+            out[short_rows] = self._absorbed(plain[short_rows], turned[short_rows], cache, rest, kernels)
+        return out
+
+    def _expanding_pays(self, chunk: Chunk) -> bool:
+        """In multiplications a head. Either way projects the chunk's own tokens once."""
+        tokens, rank = len(chunk.tokens), self.cache_shape.value_size
+        projected = self.plain_size + self.heads.value_size
+        pairs = tokens * (chunk.position + tokens / 2)
+        return tokens >= _FEWEST_EXPANDED and chunk.position * rank * projected < pairs * (2 * rank - projected)
+
+    def _expanded(self, out: Tensor, q: Tensor, cache: LayerCache, chunk: Chunk, kernels: Kernels) -> None:
+        length, pages = chunk.position + len(chunk.tokens), len(chunk.pages)
+        context = cache.keys[list(chunk.pages), 0].flatten(0, 1)[:length, None].float()  # [length, 1, rank + rope size]
+        slots = torch.arange(length, dtype=torch.int32, device=q.device)
+        batch = Batch.of([replace(chunk, pages=range(pages))], q.device)
+        rank, key_size, value_size = self.cache_shape.value_size, self.heads.key_size, self.heads.value_size
+        at_once = max(1, _MOST_EXPANDED // (length * (key_size + value_size)))
+        for first in range(0, self.n_heads, at_once):
+            count = min(at_once, self.n_heads - first)
+            heads, shared = slice(first, first + count), context.expand(-1, count, -1)
+            full = CacheShape(count, key_size, value_size).allocate(pages, cache.keys.dtype, q.device)
+            keys = kernels.head_matmul(shared[..., :rank], self.k.packed[heads], self.k_is_transposed)
+            kernels.store(keys, full.keys[..., : self.plain_size], slots)
+            kernels.store(shared[..., rank:], full.keys[..., self.plain_size :], slots)
+            kernels.store(kernels.head_matmul(shared[..., :rank], self.v.packed[heads], False), full.values, slots)
+            out[:, heads] = kernels.attention(q[:, heads], full, batch, self.scale, 1, 0)

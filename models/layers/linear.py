@@ -1,0 +1,26 @@
+from torch import Tensor
+
+from models.kernels.interface import Kernels
+from models.layers.base import Layer
+from models.weights.slices import Catalog, Matrix
+
+
+class Linear(Layer):
+    """A projection, or some of its rows or columns. A cut of columns gives one term of a sum over the ranks."""
+
+    def __init__(
+        self,
+        catalog: Catalog,
+        name: str,
+        shape: tuple[int, int],
+        rows: range | None = None,
+        columns: range | None = None,
+    ) -> None:
+        super().__init__()
+        self.weight = Matrix(catalog.slice(f"{name}.weight", shape, rows, columns), "matmul")
+        # Of the terms of a sum, only the first has the bias.
+        has_bias = columns is None or catalog.shard.index == 0
+        self.bias = catalog.optional_vector(f"{name}.bias", shape[:1], rows) if has_bias else None
+
+    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
+        return kernels.matmul(x, self.weight.packed, None if self.bias is None else self.bias.values)

@@ -1,0 +1,23 @@
+from torch import Tensor
+
+from models.kernels.interface import Kernels
+from models.layers.base import Layer
+from models.weights.slices import Catalog
+
+
+class Norm(Layer):
+    """RMSNorm, or LayerNorm if `centered`. With a weight for each head, `heads` are those that the rank holds."""
+
+    uses = ("norm",)
+
+    def __init__(
+        self, catalog: Catalog, name: str, shape: tuple[int, ...], *heads: range, eps: float, centered: bool
+    ) -> None:
+        super().__init__()
+        self.weight = catalog.vector(f"{name}.weight", shape, *heads)
+        self.bias = catalog.optional_vector(f"{name}.bias", shape, *heads)
+        self.eps, self.centered = eps, centered
+
+    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
+        bias = None if self.bias is None else self.bias.values
+        return kernels.norm(x, self.weight.values, bias, self.eps, self.centered)

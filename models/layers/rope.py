@@ -1,0 +1,92 @@
+"""Rotary position embeddings, with linear, Llama-3 and YaRN scaling."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from models.errors import UserError
+from models.kernels.interface import Kernels, Rotation
+from models.layers.base import Layer
+from models.weights.metadata import Metadata
+from models.weights.slices import Catalog
+
+# YaRN keeps the frequencies that turn more often than the first over the original context, and stretches in full
+# those that turn less often than the second.
+_YARN_TURNS = (32, 1)
+
+
+@dataclass(frozen=True)
+class RopeSettings:
+    size: int  # how many values of a head are turned
+    base: float
+    factor: float
+    yarn_context: int | None  # None where the scaling is linear
+    magnitude: float  # of cos and sin, before YaRN's own
+
+    @classmethod
+    def read(cls, keys: Metadata, head_size: int) -> Self:
+        rope, scaling = keys.under("rope"), keys.under("rope.scaling")
+        size = rope.positive("dimension_count", int, head_size)
+        if size % 2 or size > head_size:
+            raise rope.error("dimension_count", f"should be even and at most the head size {head_size}, but is {size}")
+        base = rope.get("freq_base", float, 10000.0)
+        if base <= 1:
+            raise rope.error("freq_base", f"should be above 1, but is {base}")
+        kind = scaling.get("type", str, "linear")
+        if kind not in ("none", "linear", "yarn"):
+            raise UserError(
+                f"{keys.path} has the unknown rope type {kind!r} in {scaling.prefix}type. "
+                "Use a model with none, linear or yarn."
+            )
+        factor = scaling.get("factor", float, rope.get("scale_linear", float, 0.0)) or 1.0
+        if factor < 0:
+            raise scaling.error("factor", f"should not be negative, but is {factor}")
+        context = scaling.positive("original_context_length", int, keys.positive("context_length", int))
+        magnitude = scaling.positive("attn_factor", float, 1.0)
+        return cls(size, base, 1.0 if kind == "none" else factor, context if kind == "yarn" else None, magnitude)
+
+    def yarn_scale(self, multiplier: float) -> float:
+        """How much YaRN sharpens attention, to make up for the stretch."""
+        return 1 + multiplier * math.log(self.factor) if self.yarn_context and self.factor > 1 else 1.0
+
+    def frequencies(self) -> Tensor:
+        index = torch.arange(self.size // 2, dtype=torch.float64)
+        plain = self.base ** (-2 * index / self.size)
+        if self.yarn_context is None:
+            return plain / self.factor
+        fast, slow = (
+            self.size * math.log(self.yarn_context / (2 * math.pi * turns)) / (2 * math.log(self.base))
+            for turns in _YARN_TURNS
+        )
+        low, high = max(0, math.floor(fast)), min(self.size - 1, math.ceil(slow))
+        stretched = ((index - low) / max(high - low, 1e-3)).clamp(0, 1)
+        return plain * (1 - stretched + stretched / self.factor)
+
+
+class Rope(Layer):
+    def __init__(self, catalog: Catalog, settings: RopeSettings, pairs: bool, yarn_multiplier: float) -> None:
+        super().__init__()
+        self.settings, self.pairs = settings, pairs
+        self.magnitude = settings.magnitude * settings.yarn_scale(yarn_multiplier)
+        self.divisors = catalog.optional_vector("rope_freqs.weight", (settings.size // 2,))  # Llama 3.1's scaling
+
+    @cached_property
+    def _frequencies(self) -> Tensor:
+        frequencies = self.settings.frequencies()
+        return frequencies if self.divisors is None else frequencies / self.divisors.values.cpu()
+
+    def forward(self, positions: Tensor, kernels: Kernels) -> Rotation:
+        frequencies = self._frequencies.to(positions.device)
+        cos, sin = torch.empty(2, len(positions), len(frequencies), device=positions.device)
+
+        def fill() -> None:
+            angles = positions[:, None] * frequencies  # float64: far into a context, float32 loses the angle
+            cos.copy_(angles.cos() * self.magnitude)
+            sin.copy_(angles.sin() * self.magnitude)
+
+        kernels.on_host(fill)
+        return Rotation(cos, sin, self.pairs)

@@ -1,0 +1,41 @@
+"""The two ends of the model, both split by vocabulary."""
+
+from torch import Tensor
+
+from models.kernels.interface import Kernels
+from models.layers.base import Layer, Pass
+from models.layers.linear import Linear
+from models.layers.norm import Norm
+from models.weights.slices import Catalog, Matrix
+
+
+class Embedding(Layer):
+    def __init__(self, catalog: Catalog, vocabulary: int, width: int) -> None:
+        super().__init__()
+        self.ids = catalog.shard.cut(vocabulary)
+        self.table = Matrix(catalog.slice("token_embd.weight", (vocabulary, width), self.ids), "embed")
+
+    def forward(self, run: Pass) -> Tensor:
+        x = run.kernels.embed(run.batch.tokens, self.table.packed, self.ids.start)
+        run.all_reduce(x)
+        return x
+
+
+class Head(Layer):
+    def __init__(self, catalog: Catalog, vocabulary: int, width: int, norm: Norm, scale: float) -> None:
+        super().__init__()
+        self.ids, self.vocabulary = catalog.shard.cut(vocabulary), vocabulary
+        self.norm, self.scale = norm, scale
+        name = "output" if "output.weight" in catalog else "token_embd"
+        self.output = Linear(catalog, name, (vocabulary, width), self.ids)
+
+    def share(self, embedding: Embedding) -> None:
+        """Hold tied weights once where a stage has both ends."""
+        if self.output.weight.slice == embedding.table.slice:
+            embedding.table.operations |= self.output.weight.operations
+            self.output.weight = embedding.table
+
+    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
+        """The logits of `ids`."""
+        logits = self.output(self.norm(x, kernels), kernels)
+        return logits if self.scale == 1 else logits.mul_(self.scale)

@@ -1,0 +1,92 @@
+"""What one rank holds of a model: some layers, under their own numbers, and its shard of each."""
+
+from collections.abc import Iterator
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from models.batch import Batch
+from models.cache import LayerCache
+from models.errors import UserError
+from models.families.base import Family
+from models.kernels.interface import Kernels, Need
+from models.layers.base import AllReduce, Layer, Pass
+from models.layers.block import Block
+from models.layers.rope import Rope
+from models.layers.vocabulary import Embedding, Head
+from models.weights.slices import Catalog, Matrix, Shard, Weight
+
+
+def weights_of(module: nn.Module) -> Iterator[Weight]:
+    return (part for part in module.modules() if isinstance(part, Weight))
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(weight.slice.nbytes for weight in weights_of(module))
+
+
+class Stage(nn.Module):
+    """Built from the header alone; a `Loader` then fills its weights. It never sends or receives."""
+
+    def __init__(self, family: Family, layers: range, shard: Shard) -> None:
+        super().__init__()
+        catalog, size = Catalog(family.header, shard), (family.vocabulary, family.width)
+        self.layers, self.width = layers, family.width
+        self.embedding = Embedding(catalog, *size) if layers.start == 0 else None
+        self.rope = Rope(catalog, family.rope, family.rope_pairs, family.rope_yarn_multiplier)
+        self.blk = nn.ModuleDict({str(index): family.block(catalog.under(f"blk.{index}"), index) for index in layers})
+        self.head = None
+        if layers.stop == family.n_layers:
+            self.head = Head(catalog, *size, family.norm(catalog, "output_norm", size[1:]), family.logit_scale())
+            if self.embedding is not None:
+                self.head.share(self.embedding)
+
+    @classmethod
+    def whole(cls, family: Family) -> "Stage":
+        """The model in one piece, which must account for every tensor of the file."""
+        stage = cls(family, range(family.n_layers), Shard())
+        used = {info.name for weight in weights_of(stage) for info in weight.slice.tensors}
+        drafting = tuple(f"blk.{index}." for index in family.draft_layers)
+        if unused := [name for name in family.header.tensors if name not in used and not name.startswith(drafting)]:
+            raise UserError(
+                f"{family.header.path} has {len(unused)} tensor(s) that a {family.architecture} model does not use, "
+                f"such as {unused[0]!r}. Ignoring them could give wrong answers: use a supported variant of the model."
+            )
+        return stage
+
+    @property
+    def blocks(self) -> list[Block]:
+        return cast(list[Block], list(self.blk.values()))
+
+    def needs(self) -> set[Need]:
+        needs: set[Need] = set()
+        for module in self.modules():
+            if isinstance(module, Layer):
+                needs |= {(operation, None) for operation in module.uses}
+            elif isinstance(module, Matrix):
+                needs |= {(operation, module.slice.type) for operation in module.operations}
+        return needs
+
+    def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
+        return sum(block.attention.cache_shape.values_per_token for block in self.blocks) * dtype.itemsize
+
+    def allocate_cache(self, pages: int, dtype: torch.dtype, device: torch.device) -> list[LayerCache]:
+        return [block.attention.cache_shape.allocate(pages, dtype, device) for block in self.blocks]
+
+    def forward(
+        self,
+        hidden: Tensor | None,
+        batch: Batch,
+        cache: list[LayerCache],
+        kernels: Kernels,
+        all_reduce: AllReduce,
+        rows: list[int] | None = None,
+    ) -> Tensor:
+        """[T, E], or None on the first stage -> [T, E], or only `rows` of it."""
+        run = Pass(kernels, batch, self.rope(batch.positions, kernels), all_reduce)
+        x = hidden if self.embedding is None else self.embedding(run)
+        *earlier, last = self.blocks
+        for block, layer_cache in zip(earlier, cache[:-1], strict=True):
+            x = block(x, run, layer_cache, None)
+        return last(x, run, cache[-1], rows)

@@ -1,0 +1,72 @@
+"""Gives weights their data. A part of a split set is opened only if a slice lies in it."""
+
+import math
+import mmap
+import warnings
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from models.kernels.reference.dequantize import dequantize
+from models.weights.header import TensorInfo
+from models.weights.packed import Packed
+from models.weights.slices import Matrix, Slice, Vector, Weight
+
+
+class Loader:
+    """On a CPU, weights are views of the mapped file, which ranks and later runs share through the page cache.
+
+    `resident` says that the rank's slice fits in memory. Only then is it read ahead of the first step, and are column
+    cuts copied, so that they are contiguous and the pages of other ranks' columns can be let go.
+    """
+
+    def __init__(self, device: torch.device, resident: bool) -> None:
+        self.device, self.resident = device, resident
+        self._files: dict[Path, mmap.mmap] = {}
+
+    def load(self, weight: Weight) -> None:
+        part = weight.slice
+        if isinstance(weight, Vector):
+            weight.values = dequantize(Packed(self._copy(part), part.type))
+        elif isinstance(weight, Matrix):
+            weight.packed = Packed(self._matrix(weight), part.type)
+
+    def _matrix(self, weight: Matrix) -> Tensor:
+        part = weight.slice
+        columns_cut = len(part.ranges[-1]) < part.shape[-1]
+        if self.device.type != "cpu" or len(part.tensors) > 1 or not part.nbytes or (columns_cut and self.resident):
+            return self._copy(part)
+        view = self._view(part.tensors[0], part.shape, part.ranges)
+        if self.resident and weight.operations != {"embed"}:  # of an embedding table, a run reads few rows
+            view.flatten(-2)[..., :: mmap.PAGESIZE].sum()
+        return view
+
+    def _copy(self, part: Slice) -> Tensor:
+        *leading, columns = map(len, part.ranges)
+        data = torch.empty(*leading, part.tensors[0].bytes_of(columns), dtype=torch.uint8, device=self.device)
+        if not part.nbytes:
+            return data
+        if len(part.tensors) == 1:
+            self._read(data, part.tensors[0], part.shape, part.ranges)
+        else:
+            for destination, expert in zip(data, part.ranges[0], strict=True):
+                self._read(destination, part.tensors[expert], part.shape[1:], part.ranges[1:])
+        return data
+
+    def _read(self, destination: Tensor, info: TensorInfo, shape: tuple[int, ...], ranges: tuple[range, ...]) -> None:
+        destination.copy_(self._view(info, shape, ranges))
+        lead = info.offset % mmap.PAGESIZE
+        self._files[info.path].madvise(mmap.MADV_DONTNEED, info.offset - lead, lead + info.nbytes)
+
+    def _view(self, info: TensorInfo, shape: tuple[int, ...], ranges: tuple[range, ...]) -> Tensor:
+        if info.path not in self._files:
+            with info.path.open("rb") as file:
+                self._files[info.path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        assert info.bytes_of(math.prod(shape)) == info.nbytes
+        # torch has no read-only tensors, and warns of it.
+        with warnings.catch_warnings(action="ignore", category=UserWarning):
+            whole = torch.frombuffer(self._files[info.path], dtype=torch.uint8, count=info.nbytes, offset=info.offset)
+        *leading, columns = ranges
+        index = [slice(span.start, span.stop) for span in leading]
+        return whole.view(*shape[:-1], -1)[*index, info.bytes_of(columns.start) : info.bytes_of(columns.stop)]

@@ -1,0 +1,120 @@
+"""Which part of each tensor a rank holds. All of it follows from the header; no weight is read here."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+from gguf import GGMLQuantizationType as QuantType
+from torch import Tensor, nn
+
+from models.errors import UserError
+from models.kernels.reference.dequantize import TYPES
+from models.weights.header import Header, TensorInfo
+from models.weights.packed import Packed
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rank's place in its tensor-parallel group."""
+
+    index: int = 0
+    size: int = 1
+    expert_groups: int | None = None  # None leaves it to each layer
+
+    def cut(self, total: int, unit: int = 1) -> range:
+        """This rank's share of `total`, in whole units. Early ranks take the spare ones, so the first is not empty."""
+        units = -(-total // unit)
+        start, stop = (min(total, -(-units * index // self.size) * unit) for index in (self.index, self.index + 1))
+        return range(start, stop)
+
+
+def widen(span: range, size: int) -> range:
+    """From heads to their values."""
+    return range(span.start * size, span.stop * size)
+
+
+@dataclass(frozen=True)
+class Slice:
+    tensors: tuple[TensorInfo, ...]  # one, or one for each expert
+    shape: tuple[int, ...]  # of the whole, as the layer sees it
+    ranges: tuple[range, ...]  # one for each dimension; the last falls on blocks
+
+    @property
+    def type(self) -> QuantType:
+        return self.tensors[0].type
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensors[0].bytes_of(math.prod(map(len, self.ranges)))
+
+
+class Weight(nn.Module):
+    """A slice, and once the loader has run, its data."""
+
+    def __init__(self, part: Slice) -> None:
+        super().__init__()
+        self.slice = part
+
+
+class Matrix(Weight):
+    """Stays packed. `operations` are the kernels that read it."""
+
+    packed: Packed
+
+    def __init__(self, part: Slice, operation: str) -> None:
+        super().__init__(part)
+        self.operations = {operation}
+
+
+class Vector(Weight):
+    """A norm's weight or a bias: small enough to hold as float32."""
+
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """Hands layers their slices of a file's tensors, and refuses those that are missing or misshapen."""
+
+    header: Header
+    shard: Shard
+    prefix: str = ""
+
+    def under(self, prefix: str) -> Self:
+        return type(self)(self.header, self.shard, f"{self.prefix}{prefix}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.header.tensors
+
+    def info(self, name: str) -> TensorInfo:
+        if name not in self:
+            raise self.error(name, "is missing")
+        info = self.header.tensors[self.prefix + name]
+        if info.type not in TYPES:
+            raise UserError(
+                f"{info.path}: the tensor {info.name} has the type {info.type.name}, which is not supported. "
+                "Use another quantization of this model."
+            )
+        return info
+
+    def slice(self, name: str, shape: tuple[int, ...], *ranges: range | None) -> Slice:
+        """The leading dimensions are cut to `ranges`; None, or none given, keeps one whole."""
+        info = self.info(name)
+        if [n for n in info.shape if n != 1] != [n for n in shape if n != 1] or shape[-1] % info.block:
+            raise self.error(name, f"has the shape {list(info.shape)}, where the model needs {list(shape)}")
+        spans = [*ranges, *[None] * (len(shape) - len(ranges))]
+        whole = tuple(range(size) if span is None else span for span, size in zip(spans, shape, strict=True))
+        return Slice((info,), shape, whole)
+
+    def vector(self, name: str, shape: tuple[int, ...], *ranges: range | None) -> Vector:
+        if ranges and self.info(name).block > 1:
+            raise self.error(name, "is quantized, which a norm or a bias never is")
+        return Vector(self.slice(name, shape, *ranges))
+
+    def optional_vector(self, name: str, shape: tuple[int, ...], *ranges: range | None) -> Vector | None:
+        return self.vector(name, shape, *ranges) if name in self else None
+
+    def error(self, name: str, problem: str) -> UserError:
+        return UserError(
+            f"{self.header.path}: the tensor {self.prefix}{name} {problem}. Download or convert the model again."
+        )

@@ -1,0 +1,96 @@
+"""Sampling from logits that are split by vocabulary, without ever gathering them.
+
+A draw is the token whose scaled logit plus Gumbel noise is the largest, so each rank can find its own best and only
+those are compared. The noise is a hash of the draw's key and the token id: no layout or batch changes it.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from parallel.step import Choice, Draw
+
+AllGather = Callable[[Tensor], Tensor]  # [...] -> [ranks, ...]
+
+_GREEDY_BELOW = 1e-6  # dividing by a temperature this small changes nothing, until it overflows
+_FIRST_CANDIDATES = 64
+
+
+def choose(
+    logits: Tensor, ids: range, vocabulary: int, wanted: Sequence[int | Draw], all_gather: AllGather
+) -> list[Choice]:
+    """`logits` is [rows, len(ids)]. Every rank of the group gets the same answer."""
+    best, index = logits.max(-1)
+    merit = best.double()
+    draws = {row: w for row, w in enumerate(wanted) if isinstance(w, Draw) and w.temperature >= _GREEDY_BELOW}
+    floors = _floors(logits, vocabulary, draws, all_gather)
+    for row, draw in draws.items():
+        kept = (logits[row] >= floors.get(row, -math.inf)).nonzero()[:, 0]
+        merit[row] = -math.inf
+        if len(kept):
+            noisy = logits[row, kept].double() / draw.temperature + gumbel(draw.key, kept + ids.start)
+            merit[row], index[row] = noisy.max(), kept[noisy.argmax()]
+    if given := {row: token for row, token in enumerate(wanted) if isinstance(token, int)}:
+        merit[list(given)] = merit.new_tensor([0 if token in ids else -math.inf for token in given.values()])
+        index[list(given)] = index.new_tensor([token - ids.start if token in ids else 0 for token in given.values()])
+
+    columns = (merit, index + ids.start, logits.gather(1, index[:, None])[:, 0], logits.logsumexp(-1))
+    merits, tokens, values, totals = all_gather(torch.stack([column.double() for column in columns])).unbind(1)
+    winner = merits.argmax(0, keepdim=True)  # ties go to the first rank, and so to the lowest id
+    logprobs = values.gather(0, winner)[0] - totals.logsumexp(0)
+    return list(map(Choice, tokens.gather(0, winner)[0].long().tolist(), logprobs.tolist()))
+
+
+def gumbel(key: int, ids: Tensor) -> Tensor:
+    """SplitMix64 in int64, whose products wrap around; the masks make the shifts unsigned."""
+    x = (ids + 1) * _signed(0x9E3779B97F4A7C15) + key
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> shift & (1 << 64 - shift) - 1)) * _signed(multiplier)
+    uniform = ((x >> 12 & (1 << 52) - 1).double() + 0.5) / (1 << 52)
+    return -(-uniform.log()).log()
+
+
+def _signed(value: int) -> int:
+    return value - (1 << 64)
+
+
+def _floors(logits: Tensor, vocabulary: int, draws: dict[int, Draw], all_gather: AllGather) -> dict[int, float]:
+    """For each row with a filter, the least logit that passes. Ranks share their largest, and more if need be."""
+    draws = {row: d for row, d in draws.items() if 0 < d.top_k < vocabulary or d.top_p < 1 or d.min_p > 0}
+    if not draws:
+        return {}
+    logits = logits[list(draws)]
+    totals = torch.stack(
+        [(row.double() / draw.temperature).logsumexp(0) for row, draw in zip(logits, draws.values(), strict=True)]
+    )
+    totals = all_gather(totals).logsumexp(0).cpu()
+    count = max(_FIRST_CANDIDATES, *(draw.top_k for draw in draws.values()))
+    while True:
+        count = min(count, vocabulary)
+        own = logits.topk(min(count, logits.shape[1])).values
+        everyone = all_gather(functional.pad(own, (0, count - own.shape[1]), value=-math.inf))
+        largest = everyone.transpose(0, 1).flatten(1).topk(count).values.cpu()
+        floors = [_floor(*row, count == vocabulary) for row in zip(largest, totals, draws.values(), strict=True)]
+        if None not in floors:
+            return {row: floor for row, floor in zip(draws, floors, strict=True) if floor is not None}
+        count *= 16
+
+
+def _floor(largest: Tensor, total: Tensor, draw: Draw, complete: bool) -> float | None:
+    """Temperature, top-k, top-p and min-p, in that order. None if the cut lies past the logits in `largest`."""
+    floor = -math.inf
+    if 0 < draw.top_k <= len(largest):
+        largest, complete = largest[: draw.top_k], True
+        floor, total = largest[-1].item(), (largest.double() / draw.temperature).logsumexp(0)
+    if draw.min_p > 0:
+        floor = max(floor, largest[0].item() + draw.temperature * math.log(draw.min_p))
+    if draw.top_p < 1:
+        short = int(((largest.double() / draw.temperature - total).exp().cumsum(0) < draw.top_p).sum())
+        if short < len(largest):
+            return max(floor, largest[short].item())
+        if not complete and largest[-1] >= floor:
+            return None
+    return floor
