@@ -71,8 +71,9 @@ class Checkpoint:
         if stored.dtype != _FP8:
             return values
         (block_rows, block_columns), (rows, columns) = self._fp8_block, stored.shape[-2:]
-        row_scales = self.read(name + _SCALE_SUFFIX, slice(None))[..., torch.arange(rows) // block_rows, :]
-        return values * row_scales[part][..., torch.arange(columns) // block_columns]
+        scales, row_blocks = self.read(name + _SCALE_SUFFIX, slice(None)), torch.arange(rows) // block_rows
+        row_scales = scales[row_blocks[part]] if values.dim() == 2 else scales[part, row_blocks]  # or stacked experts
+        return values * row_scales[..., torch.arange(columns) // block_columns]
 
 
 def _fp8_block(folder: Path, quantization: dict[str, Any]) -> Shape:

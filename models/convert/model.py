@@ -12,7 +12,6 @@ from models.convert.architectures import ARCHITECTURES, Architecture, Config, ar
 from models.convert.checkpoint import Checkpoint, Shape
 from models.convert.files import read_json, reading
 from models.convert.rope import convert_rope
-from models.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +42,7 @@ def open_model(folder: Path) -> Model:
         rope_keys, rope_divisors = convert_rope(path, architecture.arch, config)
         keys = _common_keys(config) | rope_keys | architecture.keys(config)
         for key, value in keys.items():
-            if not isinstance(value, float | str) and not (isinstance(value, int) and 0 <= value < 1 << 32):
+            if not isinstance(value, str) and not (isinstance(value, int | float) and 0 <= value < 1 << 32):
                 raise ValueError(f"it gives {value!r} for {key}")
         with torch.device("meta"):
             shapes = {key: tuple(tensor.shape) for key, tensor in model_class(config).state_dict().items()}

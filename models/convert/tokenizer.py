@@ -6,8 +6,7 @@ from typing import Any
 
 from gguf import TokenType
 
-from models.convert.architectures import Config
-from models.convert.files import optional_json, reading
+from models.convert.files import optional_json, read_json, reading
 from models.convert.vocabulary import Token, Vocabulary, read_vocabulary
 from models.errors import UserError
 
@@ -15,16 +14,17 @@ from models.errors import UserError
 _MARKER = re.compile(r"<[|｜].*[|｜]>")
 
 
-def tokenizer_keys(folder: Path, config: Config) -> dict[str, Any]:
+def tokenizer_keys(folder: Path, rows: int) -> dict[str, Any]:
+    """`rows` is the size of the embedding."""
     vocabulary = read_vocabulary(folder)
     path = folder / "tokenizer_config.json"
     settings = optional_json(folder / "special_tokens_map.json") | optional_json(path)
     with reading(path):
-        tokens = _all_tokens(folder, vocabulary, settings, config.vocab_size)
+        tokens = _all_tokens(folder, vocabulary, settings, rows)
         keys = vocabulary.keys | {
             "tokens": [token.text for token in tokens],
             "token_type": [token.type.value for token in tokens],
-            **_special_keys(folder, vocabulary, settings, config, tokens),
+            **_special_keys(folder, vocabulary, settings, tokens),
         }
         if keys["model"] == "llama":
             keys["scores"] = [token.score for token in tokens]
@@ -42,26 +42,25 @@ def _all_tokens(folder: Path, vocabulary: Vocabulary, settings: dict[str, Any], 
         )
     tokens = [vocabulary.tokens.get(index) or Token(f"[PAD{index}]", TokenType.UNUSED) for index in range(rows)]
     for index, entry in added.items():
-        if 0 <= index < rows and tokens[index].type != TokenType.UNKNOWN:
+        if 0 <= index < rows and tokens[index].type not in (TokenType.UNKNOWN, TokenType.CONTROL):
             special = _MARKER.fullmatch(entry["content"]) or entry.get("special")
             tokens[index] = Token(entry["content"], TokenType.CONTROL if special else TokenType.USER_DEFINED)
     return tokens
 
 
 def _special_keys(
-    folder: Path, vocabulary: Vocabulary, settings: dict[str, Any], config: Config, tokens: list[Token]
+    folder: Path, vocabulary: Vocabulary, settings: dict[str, Any], tokens: list[Token]
 ) -> dict[str, Any]:
     ids = {token.text: index for index, token in enumerate(tokens)}
+    generation = read_json(folder / "config.json") | optional_json(folder / "generation_config.json")
 
     def candidates(role: str, framing: list[int]) -> list[int]:
         """The ids that the folder's files give for a role, the most telling first."""
-        named = settings.get(f"{role}_token")
-        found = [*framing, ids.get(named["content"] if isinstance(named, dict) else named)]
-        for listed in (generation.get(f"{role}_token_id"), getattr(config, f"{role}_token_id", None)):
-            found += listed if isinstance(listed, list) else [listed]
+        named, listed = settings.get(f"{role}_token") or "", generation.get(f"{role}_token_id")
+        text = named["content"] if isinstance(named, dict) else named
+        found = [*framing, ids.get(text), *(listed if isinstance(listed, list) else [listed])]
         return [index for index in dict.fromkeys(found) if isinstance(index, int) and 0 <= index < len(tokens)]
 
-    generation = optional_json(folder / "generation_config.json")
     before, after = vocabulary.frame or ([], [])
     if len(before) > 1 or len(after) > 1:
         raise UserError(
@@ -69,6 +68,7 @@ def _special_keys(
             "Move them into the chat template."
         )
     starts, ends = candidates("bos", before), candidates("eos", after)
+    # Generation stops on any of the three.
     keys: dict[str, Any] = dict(zip(("eos_token_id", "eot_token_id", "eom_token_id"), ends, strict=False))
     for key, found in (("bos", starts), ("unknown", candidates("unk", [])), ("padding", candidates("pad", []))):
         if found:

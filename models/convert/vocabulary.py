@@ -71,7 +71,8 @@ def _unknown_kind(path: Path) -> UserError:
 
 def _byte_level(path: Path, content: dict[str, Any]) -> Vocabulary:
     model = content["model"]
-    merges = [" ".join(pair) for pair in model["merges"]]
+    if not (merges := [" ".join(pair) for pair in model["merges"]]):
+        raise ValueError("it has no merges")
     keys = {"model": "gpt2", "pre": pre_tokenizer_name(path, content), "merges": merges}
     return Vocabulary({index: Token(text) for text, index in model["vocab"].items()}, keys)
 
@@ -81,7 +82,7 @@ def _sentencepiece_json(model: dict[str, Any]) -> Vocabulary:
     scores = {left + right: -float(rank) for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
 
     def kind(text: str) -> TokenType:
-        if text == model["unk_token"]:
+        if text == (model["unk_token"] or "<unk>"):
             return TokenType.UNKNOWN
         return TokenType.BYTE if re.fullmatch("<0x[0-9A-F]{2}>", text) else TokenType.NORMAL
 

@@ -36,7 +36,7 @@ def convert(folder: Path, output: Path, quant: str) -> None:
         "general.file_type": gguf.LlamaFileType["ALL_F32" if quant == "F32" else f"MOSTLY_{quant}"].value,
         "general.quantization_version": gguf.GGML_QUANT_VERSION,
         **{f"{arch}.{key}": value for key, value in model.keys.items()},
-        **tokenizer_keys(folder, model.config),
+        **tokenizer_keys(folder, model.config.vocab_size),
     }
     types = _choose_types(tensors, QuantType[quant])
     try:

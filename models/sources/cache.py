@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock
-from huggingface_hub import cached_assets_path, constants
+from huggingface_hub import constants
 
 from models.convert import STAGING_PREFIX, VERSION
 from models.errors import UserError
@@ -21,22 +21,23 @@ def once(entry: str, request: str, fetch: Callable[[Path], list[Path]]) -> Path:
 
     The request is recorded only after `fetch` returns, and is answered from the record while its files exist.
     """
+    folder = Path(constants.HF_ASSETS_CACHE, "ggufrun", entry.replace("/", "--"), f"v{VERSION}").absolute()
+    record = folder / f"{request}.json"
     try:
-        folder = cached_assets_path("ggufrun", entry, f"v{VERSION}")
-        record = folder / f"{request}.json"
         if files := _recorded(record):
             return files[0]
+        folder.mkdir(parents=True, exist_ok=True)
         with FileLock(folder / ".lock"):
             if not (files := _recorded(record)):
                 files = fetch(folder)
                 record.write_text(json.dumps([os.path.relpath(file, folder) for file in files]))  # so HF_HOME can move
             return files[0]
-    except (OSError, ValueError) as error:
+    except OSError as error:
         raise cache_error(constants.HF_ASSETS_CACHE, error) from error
 
 
 def cache_error(cache: str, error: Exception) -> UserError:
-    return UserError(f"Cannot write to the cache {cache} ({error}). Make room there, or set HF_HOME to another folder.")
+    return UserError(f"Cannot use the cache {cache} ({error}). Make room there, or set HF_HOME to another folder.")
 
 
 def _recorded(record: Path) -> list[Path]:

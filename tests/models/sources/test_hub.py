@@ -1,0 +1,172 @@
+"""huggingface_hub's real client, against a small hub on this host."""
+
+import errno
+import hashlib
+import json
+import subprocess
+import sys
+import threading
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import huggingface_hub
+import pytest
+
+from models.errors import UserError
+from models.sources import hub as source
+from models.sources.locate import locate, locate_safetensors
+from models.weights.header import read_header
+from tests import tiny
+
+PARTS = [f"Q4_0/m-Q4_0-0000{number}-of-00002.gguf" for number in (1, 2)]
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.requests.append(self.path)
+        name = self.path.partition(f"/resolve/{hub.revision}/")[2]
+        if hub.down:
+            self.close_connection = True
+        elif "/org/repo" not in self.path:
+            self.answer(404, error="RepoNotFound")
+        elif self.path.split("?")[0] == "/api/models/org/repo":
+            files = [{"rfilename": file} for file in hub.files]
+            self.answer(200, json.dumps({"id": "org/repo", "sha": hub.revision, "siblings": files}).encode())
+        elif hub.gated:
+            self.answer(403, error="GatedRepo")
+        elif name in hub.files:
+            hub.downloads += [name] * (self.command == "GET")
+            self.answer(200, hub.files[name])
+        else:
+            self.answer(404, error="EntryNotFound")
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", error=""):
+        self.send_response(status)
+        self.send_header("X-Error-Code", error)
+        self.send_header("X-Repo-Commit", self.server.revision)
+        self.send_header("ETag", hashlib.sha256(body).hexdigest())
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body if self.command == "GET" else b"")
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.files = {name: name.encode() for name in ("m-Q8_0.gguf", "m-BF16.gguf", *PARTS)}
+        server.revision, server.requests, server.downloads, server.down, server.gated = "a" * 40, [], [], False, False
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        for name, value in {"HF_ENDPOINT": endpoint, "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": "0"}.items():
+            monkeypatch.setenv(name, value)
+        # This process read its environment when it imported the library.
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(source, "model_info", huggingface_hub.HfApi(endpoint, token=False).model_info)
+        monkeypatch.setattr(source, "hf_hub_download", partial(source.hf_hub_download, endpoint=endpoint, token=False))
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def safetensors_hub(hub, tmp_path):
+    folder = tmp_path / "model"
+    model = tiny.build("llama", folder)
+    (folder / "model.safetensors").unlink()
+    model.save_pretrained(folder, max_shard_size="1MB")
+    hub.needed = {file.name: file.read_bytes() for file in folder.iterdir()}
+    hub.files = hub.needed | dict.fromkeys(["consolidated.safetensors", "pytorch_model.bin", "modeling.py"], b"unused")
+    return hub
+
+
+def start_rank(spec):
+    code = "import sys; from models.sources.locate import locate; print(locate(sys.argv[1]), *sys.modules)"
+    return subprocess.Popen(
+        [sys.executable, "-c", code, spec], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def test_ranks_fetch_every_part_once(hub):
+    (path,) = {rank.communicate()[0].split()[0] for rank in [start_rank("hf:org/repo:q4_0") for _ in range(3)]}
+    assert path.endswith(PARTS[0])
+    assert hub.downloads == PARTS
+    assert hub.requests.count("/api/models/org/repo") == 1
+
+
+def test_a_lost_part_is_fetched_again(hub):
+    second = locate("hf:org/repo:Q4_0").with_name(PARTS[1].split("/")[1])
+    second.unlink()
+    locate("hf:org/repo:Q4_0")
+    assert second.read_text() == PARTS[1]
+
+
+def test_an_interrupted_set_is_not_taken_for_whole(hub):
+    content = hub.files.pop(PARTS[1])
+    with pytest.raises(UserError, match=r"incomplete.*00002-of-00002"):
+        locate("hf:org/repo:Q4_0")
+    hub.files[PARTS[1]], hub.revision = content, "b" * 40
+    assert len(list(locate("hf:org/repo:Q4_0").parent.iterdir())) == 2
+
+
+def test_safetensors_are_fetched_and_converted_once(safetensors_hub):
+    path = locate("hf:org/repo")
+    written = path.stat().st_mtime_ns
+    assert read_header(path).tensors["token_embd.weight"].type.name == "Q8_0"
+    assert (locate("hf:org/repo:q8_0"), path.stat().st_mtime_ns) == (path, written)
+    folder, tag = locate_safetensors("hf:org/repo:f16")
+    assert ({file.name for file in folder.iterdir()}, tag) == (safetensors_hub.needed.keys(), "F16")
+    assert sorted(safetensors_hub.downloads) == sorted(safetensors_hub.needed)
+
+
+def test_a_warm_call_is_silent_light_and_offline(safetensors_hub):
+    path = locate("hf:org/repo")
+    safetensors_hub.requests.clear()
+    output, errors = start_rank("hf:org/repo").communicate()
+    found, *modules = output.split()
+    assert (found, errors, safetensors_hub.requests) == (str(path), "", [])
+    assert not {"torch", "transformers"} & set(modules)
+
+
+def test_another_type_is_converted_without_the_network(safetensors_hub):
+    locate_safetensors("hf:org/repo")
+    safetensors_hub.down = True
+    assert read_header(locate("hf:org/repo:F16")).tensors["token_embd.weight"].type.name == "F16"
+
+
+def test_refusals_come_before_the_weights_are_fetched(safetensors_hub):
+    with pytest.raises(UserError, match="Choose one of F32, F16, BF16, Q8_0, Q4_0"):
+        locate("hf:org/repo:Q4_K_M")
+    safetensors_hub.files["config.json"] = b'{"architectures": ["BertModel"]}'
+    with pytest.raises(UserError, match="BertModel"):
+        locate("hf:org/repo")
+    assert safetensors_hub.downloads == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("spec", "state", "cause"),
+    [
+        ("hf:org/repo:F16", {}, "has no F16. Choose one of Q4_0, BF16, Q8_0"),
+        ("hf:org/other", {}, "does not exist, or is private"),
+        ("hf:org/repo", {"gated": True}, "is gated"),
+        ("hf:org/repo", {"down": True}, "Check the network"),
+        ("hf:org/repo", {"files": {"pytorch_model.bin": b""}}, "holds no safetensors model"),
+    ],
+)
+def test_failures(hub, spec, state, cause):
+    vars(hub).update(state)
+    with pytest.raises(UserError, match=cause):
+        locate(spec)
+
+
+def test_a_full_disk(hub, monkeypatch):
+    def download(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(source, "hf_hub_download", download)
+    with pytest.raises(UserError, match=r"No space left.*HF_HOME"):
+        locate("hf:org/repo")
