@@ -1,0 +1,95 @@
+// BAND rows of a weight, of any type, by up to BATCH tokens.
+#pragma once
+#include "quantized.h"
+
+enum {
+    BATCH = 256,              // tokens that share one unpacking
+    DEPTH = 16384 / BAND,     // columns unpacked at a time, so that they stay in the first-level cache
+    FLOAT_ROWS = 4, FLOAT_TOKENS = 3,
+};
+
+typedef struct {
+    const void *x;  // floats for a float weight, or else rounded blocks
+    float *out;
+    float share;
+} Token;
+
+typedef struct {
+    vf results[BATCH][PANELS];
+    vu unpacked[PANELS * DEPTH / 32 * 11];  // 11 vectors for 32 columns is the most that a format takes
+} BandScratch;
+
+// Fetch the `part`th of `parts` of the next band's rows, between the tiles of this one.
+INLINE void prefetch_part(Rows rows, int64_t bytes, int part, int parts) {
+    for (int row = BAND * part / parts; row < BAND * (part + 1) / parts; row++) {
+        for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch(rows.data + (BAND + row) * rows.stride + i, 0, 2);
+    }
+}
+
+INLINE Rows panel_of(Rows rows, int panel) { return (Rows){rows.data + panel * LANES * rows.stride, rows.stride}; }
+
+static void multiply_quantized(const Quantized *type, Rows rows, const Table *table, int64_t columns, const Token *tokens,
+                               int count, BandScratch *scratch) {
+    const Format f = type->format;
+    const int64_t all = columns / f.block, step = DEPTH / f.block;
+    if (count == 1) {
+        for (int p = 0; p < PANELS; p++) scratch->results[0][p] = type->multiply_direct(panel_of(rows, p), table, all, tokens->x);
+        return;
+    }
+    memset(scratch->results, 0, count * sizeof *scratch->results);
+    const int calls = count / TILE + count % TILE;
+    for (int64_t first = 0; first < all; first += step, rows.data += step * f.bytes) {
+        int64_t blocks = least(step, all - first);
+        for (int p = 0; p < PANELS; p++) {
+            type->unpack_panel(panel_of(rows, p), table, blocks, scratch->unpacked + p * unpacked_size(f));
+        }
+        for (int t = 0, call = 0; t < count; call++) {
+            int width = count - t >= TILE ? TILE : 1;
+            const Word *x[TILE];
+            for (int i = 0; i < width; i++) x[i] = (const Word *)tokens[t + i].x + first * rounded_size(f);
+            prefetch_part(rows, blocks * f.bytes, call, calls);
+            (width == TILE ? type->multiply_tile : type->multiply_token)(scratch->unpacked, blocks, x, scratch->results + t);
+            t += width;
+        }
+    }
+}
+
+// Float weights need no unpacking, so here the lanes hold columns, and are summed at the end.
+INLINE void multiply_float_tile(int type, int count, Rows rows, int64_t columns, const Token *tokens, float *results) {
+    vf sums[FLOAT_TOKENS][FLOAT_ROWS] = {0}, x[FLOAT_TOKENS];
+    int64_t i = 0;
+    for (; i + LANES <= columns; i += LANES) {
+        UNROLL for (int t = 0; t < count; t++) x[t] = load(tokens[t].x, i);
+        UNROLL for (int r = 0; r < FLOAT_ROWS; r++) {
+            vf w = load_as(type, rows.data + r * rows.stride, i);
+            if (count == 1) __builtin_prefetch(rows.data + (FLOAT_ROWS + r) * rows.stride + i * float_bytes(type), 0, 2);
+            UNROLL for (int t = 0; t < count; t++) sums[t][r] = multiply_add(w, x[t], sums[t][r]);
+        }
+    }
+    UNROLL for (int t = 0; t < count; t++) {
+        UNROLL for (int r = 0; r < FLOAT_ROWS; r++) results[t * BAND + r] = sum_lanes(sums[t][r]);
+    }
+}
+
+INLINE void multiply_floats(int type, Rows rows, int64_t columns, const Token *tokens, int count, BandScratch *scratch) {
+    float *results = (float *)scratch->results;
+    for (int t = 0; t < count; t += count - t >= FLOAT_TOKENS ? FLOAT_TOKENS : 1) {
+        for (int r = 0; r < BAND; r += FLOAT_ROWS) {
+            Rows some = {rows.data + r * rows.stride, rows.stride};
+            if (count - t >= FLOAT_TOKENS) multiply_float_tile(type, FLOAT_TOKENS, some, columns, tokens + t, results + t * BAND + r);
+            else multiply_float_tile(type, 1, some, columns, tokens + t, results + t * BAND + r);
+        }
+    }
+    const int64_t whole = columns / LANES * LANES;
+    for (int r = 0; whole < columns && r < BAND; r++) {
+        vf w = load_within(type, rows.data + r * rows.stride, whole, columns);
+        for (int t = 0; t < count; t++) results[t * BAND + r] += sum_lanes(w * load_within(F32, tokens[t].x, whole, columns));
+    }
+}
+
+// The products are left in `scratch->results`.
+static void multiply_band(int64_t type, Rows rows, const Table *table, int64_t columns, const Token *tokens, int count,
+                          BandScratch *scratch) {
+    if (is_float(type)) FOR_FLOAT_TYPE(type, multiply_floats, rows, columns, tokens, count, scratch);
+    else multiply_quantized(&QUANTIZED[type], rows, table, columns, tokens, count, scratch);
+}

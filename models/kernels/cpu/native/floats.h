@@ -1,0 +1,80 @@
+// Rows of F32, F16 and BF16 values, at any alignment, and the exponential.
+#pragma once
+#include <math.h>
+
+#include "simd.h"
+
+INLINE bool is_float(int64_t type) { return type == F32 || type == F16 || type == BF16; }
+INLINE int float_bytes(int64_t type) { return type == F32 ? 4 : 2; }
+
+// Call `function`, with the type as a constant before its other arguments.
+#define FOR_FLOAT_TYPE(type, function, ...)          \
+    ((type) == F32   ? function(F32, __VA_ARGS__)    \
+     : (type) == F16 ? function(F16, __VA_ARGS__)    \
+                     : function(BF16, __VA_ARGS__))
+
+INLINE vf load_as(int type, const void *row, int64_t i) {
+    vf floats;
+    vh halves;
+    if (type == F32) return memcpy(&floats, (const uint8_t *)row + 4 * i, sizeof floats), floats;
+    memcpy(&halves, (const uint8_t *)row + 2 * i, sizeof halves);
+    return type == F16 ? from_f16(halves) : (vf)(widen(halves) << 16);
+}
+
+INLINE vh to_bf16(vf v) {
+    vu rounded = (vu)v + 0x7fff + field((vu)v, 16, 1);
+    return narrow((vu)choose(v == v, (vf)rounded, splat_float(NAN)) >> 16);
+}
+
+INLINE void store_as(int type, void *row, int64_t i, vf v) {
+    if (type == F32) {
+        memcpy((uint8_t *)row + 4 * i, &v, sizeof v);
+    } else {
+        vh halves = type == F16 ? to_f16(v) : to_bf16(v);
+        memcpy((uint8_t *)row + 2 * i, &halves, sizeof halves);
+    }
+}
+
+INLINE vf load(const float *row, int64_t i) { return load_as(F32, row, i); }
+INLINE void store(float *row, int64_t i, vf v) { store_as(F32, row, i, v); }
+
+// The same for a row of `length` values that may end inside the vector. The lanes past its end load as 0.
+INLINE vf load_within(int type, const void *row, int64_t i, int64_t length) {
+    if (__builtin_expect(i + LANES <= length, 1)) return load_as(type, row, i);
+    vf rest = {0};
+    memcpy(&rest, (const uint8_t *)row + i * float_bytes(type), (length - i) * float_bytes(type));
+    return load_as(type, &rest, 0);
+}
+
+INLINE void store_within(int type, void *row, int64_t i, int64_t length, vf v) {
+    if (__builtin_expect(i + LANES <= length, 1)) {
+        store_as(type, row, i, v);
+    } else {
+        vf rest;
+        store_as(type, &rest, 0, v);
+        memcpy((uint8_t *)row + i * float_bytes(type), &rest, (length - i) * float_bytes(type));
+    }
+}
+
+// `out` has room for whole vectors.
+INLINE void read_floats(int type, float *out, const void *row, int64_t length) {
+    for (int64_t i = 0; i < length; i += LANES) store(out, i, load_within(type, row, i, length));
+}
+
+INLINE void write_floats(int type, void *row, const float *values, int64_t length) {
+    for (int64_t i = 0; i < length; i += LANES) store_within(type, row, i, length, load_within(F32, values, i, length));
+}
+
+// Adding this to a small float rounds it, and leaves the integer in the low bits.
+#define ROUNDER 0x1.8p23f
+
+// e^x for x <= 0. It is exactly 1 at 0 and exactly 0 below -88, and keeps NaN.
+INLINE vf exp_negative(vf x) {
+    x = max_floats(splat_float(-88), x);  // here the exponent bits below come to 0
+    vf shifted = multiply_add(x, splat_float(1.44269504f), splat_float(ROUNDER + 127)), n = shifted - (ROUNDER + 127);
+    vf r = multiply_add(n, splat_float(2.12194440e-4f), multiply_add(n, splat_float(-0.693359375f), x));  // x - n ln 2
+    static const float taylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    vf sum = splat_float(1 / 720.f);
+    UNROLL for (int i = 0; i < 6; i++) sum = multiply_add(sum, r, splat_float(taylor[i]));
+    return sum * (vf)((vu)shifted << 23);
+}

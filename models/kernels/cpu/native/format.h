@@ -1,0 +1,98 @@
+// The one form that all quantized types unpack to, and the int8 activations that it is multiplied with.
+//
+//     weight = factor * scale of its group * (byte - offset) + minimum factor * minimum of its group
+//
+// A vector of values holds 4 consecutive bytes of each of LANES rows.
+#pragma once
+#include "floats.h"
+
+typedef struct {
+    int block, bytes;  // values in a block, and its size in the file
+    int group;         // values that share a scale: 16 or 32
+    int run;           // values whose products are summed in 16 bits: run / 2 * |byte - offset| * 127 must fit
+    int offset;
+    bool minima;
+} Format;
+
+// The run of types whose bytes are too large even for that. They are signed, with no offset.
+enum { SIGNED = 4 };
+
+// VNNI sums in 32 bits, but takes only unsigned weights.
+INLINE int run_of(Format f) { return VNNI ? f.group : f.run; }
+INLINE int offset_of(Format f) { return VNNI && f.run == SIGNED ? 128 : f.offset; }
+INLINE int groups_of(Format f) { return f.block / f.group; }
+INLINE int pairs_of(Format f) { return f.minima ? (groups_of(f) + 1) / 2 : 0; }
+
+// An unpacked block, in vectors: values, scales, minima (two groups a lane), factor, minimum factor.
+INLINE int scales_at(Format f) { return f.block / 4; }
+INLINE int minima_at(Format f) { return scales_at(f) + (groups_of(f) > 1 ? groups_of(f) : 0); }
+INLINE int factors_at(Format f) { return minima_at(f) + pairs_of(f); }
+INLINE int unpacked_size(Format f) { return factors_at(f) + 1 + f.minima; }
+
+// A block of activations, in words: values, what each run's sums start from to undo the offset, the groups' sums
+// (two a word), the step between values.
+typedef uint32_t Word;
+INLINE int starts_at(Format f) { return f.block / 4; }
+INLINE int sums_at(Format f) { return starts_at(f) + (offset_of(f) ? f.block / run_of(f) : 0); }
+INLINE int step_at(Format f) { return sums_at(f) + pairs_of(f); }
+INLINE int rounded_size(Format f) { return step_at(f) + 1; }
+
+// The sums of `count` signed bytes: of the first two bytes of every word, and of the last two.
+INLINE void sum_bytes(const Word *words, int count, int *low, int *high) {
+    const uint64_t even = 0x00ff00ff00ff00ff;
+    uint64_t sums = 0, bytes;
+    UNROLL for (int i = 0; i < count / 4; i += 2) {
+        memcpy(&bytes, words + i, 8);
+        bytes ^= 0x8080808080808080;
+        sums += (bytes & even) + (bytes >> 8 & even);
+    }
+    sums += sums >> 32;
+    *low = (int)(sums & 0xffff) - 64 * count, *high = (int)(sums >> 16 & 0xffff) - 64 * count;
+}
+
+INLINE void round_block(Format f, const float *x, Word *out) {
+    // Compared as integers, NaN and infinity are the greatest, so they reach the step and from there the result.
+    vi most = {0};
+    for (int i = 0; i < f.block; i += LANES) most = max_ints(most, (vi)load(x, i) & 0x7fffffff);
+    float greatest = ((vf)max_lanes(most))[0], step = greatest / 127, inverse = greatest > 1e-36f ? 127 / greatest : 0;
+    for (int i = 0; i < f.block; i += LANES) store_bytes((uint8_t *)out + i, (vu)(load(x, i) * inverse + ROUNDER));
+    memcpy(out + step_at(f), &step, 4);
+
+    int low, high, offset = offset_of(f), run = run_of(f);
+    for (int r = 0; offset && r < f.block / run; r++) {
+        sum_bytes(out + r * run / 4, run, &low, &high);
+        Word halves = (uint16_t)(-offset * low) | (Word)(-offset * high) << 16;
+        out[starts_at(f) + r] = VNNI ? (Word)(-offset * (low + high)) : halves;
+    }
+    for (int g = 0; f.minima && g < groups_of(f); g++) {
+        sum_bytes(out + g * f.group / 4, f.group, &low, &high);
+        Word *pair = out + sums_at(f) + g / 2;
+        *pair = g % 2 ? *pair | (Word)(low + high) << 16 : (uint16_t)(low + high);
+    }
+}
+
+// The steps of a block's product with one token. Integer sums are exact and every loop ends a block with
+// `add_block`, so a token's result does not depend on which loop computed it.
+
+INLINE vu start_run(Format f, const Word *x, int run) { return splat(offset_of(f) ? x[starts_at(f) + run] : 0); }
+
+INLINE vu add_values(Format f, vu sums, vu values, vu x) {
+    return run_of(f) == SIGNED ? dot_signed_bytes(values, x) : dot_bytes(sums, values, x);
+}
+
+INLINE vu prepare_scale(vu scale) { return VNNI ? scale : both_halves(scale); }
+
+INLINE vi add_run(Format f, vi total, vu sums, vu prepared_scale) {
+    if (VNNI) return total + (vi)(groups_of(f) > 1 ? sums * prepared_scale : sums);
+    return total + dot_halves(sums, groups_of(f) > 1 ? prepared_scale : splat(0x00010001));
+}
+
+INLINE vi add_minima(Format f, vi total, vu pair, const Word *x, int index) {
+    return total + dot_halves(pair, splat(x[sums_at(f) + index]));
+}
+
+INLINE vf add_block(Format f, vf result, vi total, vi minima, const vf *factors, const Word *x) {
+    vf sum = to_float(total) * factors[0];
+    if (f.minima) sum = multiply_add(to_float(minima), factors[1], sum);
+    return multiply_add(sum, (vf)splat(x[step_at(f)]), result);
+}

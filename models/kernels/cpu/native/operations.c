@@ -1,0 +1,6 @@
+// Every operation, compiled once for each instruction set. The build defines PATH, LANES and VNNI.
+#include "attention.h"
+#include "expanded.h"
+#include "product.h"
+#include "route.h"
+#include "rowwise.h"

@@ -1,0 +1,147 @@
+// The loops that all quantized types share, and the table of their copies for each type.
+#pragma once
+#include "types_grid.h"
+#include "types_k.h"
+#include "types_nibble.h"
+
+//    type, GGUF number, block, bytes, group, run, offset, minima
+#define TYPES(X)                                 \
+    X(Q4_0, 2, 32, 18, 32, 32, 8, false)         \
+    X(Q4_1, 3, 32, 20, 32, 32, 0, true)          \
+    X(Q5_0, 6, 32, 22, 32, 32, 16, false)        \
+    X(Q5_1, 7, 32, 24, 32, 16, 0, true)          \
+    X(Q8_0, 8, 32, 34, 32, SIGNED, 0, false)     \
+    X(Q2_K, 10, 256, 84, 16, 16, 0, true)        \
+    X(Q3_K, 11, 256, 110, 16, 16, 4, false)      \
+    X(Q4_K, 12, 256, 144, 32, 32, 0, true)       \
+    X(Q5_K, 13, 256, 176, 32, 16, 0, true)       \
+    X(Q6_K, 14, 256, 210, 16, 16, 32, false)     \
+    X(IQ2_XXS, 16, 256, 66, 32, 8, 64, false)    \
+    X(IQ2_XS, 17, 256, 74, 16, 8, 64, false)     \
+    X(IQ3_XXS, 18, 256, 98, 32, 8, 64, false)    \
+    X(IQ1_S, 19, 256, 50, 32, 32, 0, true)       \
+    X(IQ4_NL, 20, 32, 18, 32, SIGNED, 0, false)  \
+    X(IQ3_S, 21, 256, 110, 32, 32, 64, false)    \
+    X(IQ2_S, 22, 256, 82, 16, 8, 64, false)      \
+    X(IQ4_XS, 23, 256, 136, 32, SIGNED, 0, false) \
+    X(IQ1_M, 29, 256, 56, 16, 16, 9, false)      \
+    X(TQ1_0, 34, 256, 54, 16, 16, 1, false)      \
+    X(TQ2_0, 35, 256, 66, 32, 32, 1, false)      \
+    X(MXFP4, 39, 32, 17, 32, 32, 64, false)
+
+enum {
+    PANELS = 2,             // of LANES rows, multiplied together
+    BAND = PANELS * LANES,  // rows
+    TILE = 4,               // tokens multiplied together
+};
+
+typedef void Unpack(Rows rows, const Table *table, Sink *sink);
+
+INLINE void round_row(Format f, const float *x, int64_t blocks, Word *out) {
+    for (int64_t b = 0; b < blocks; b++) round_block(f, x + b * f.block, out + b * rounded_size(f));
+}
+
+// One panel by one token, with nothing stored in between.
+INLINE vf multiply_direct(Format f, Unpack *unpack, Rows rows, const Table *table, int64_t blocks, const Word *x) {
+    Sink sink = {.format = f, .direct = true, .x = x};
+    // The hardware cannot follow LANES short rows at once, so fetch the next panel in the order that it lies in.
+    const uint8_t *ahead = rows.data + LANES * rows.stride;
+    for (int64_t b = 0, column = 0; b < blocks; b++, rows.data += f.bytes, sink.x += rounded_size(f)) {
+        for (int i = 0; i < LANES * f.bytes; i += LINE) __builtin_prefetch(ahead + column * f.bytes + i, 0, 2);
+        for (column += LANES; column >= blocks; column -= blocks) ahead += rows.stride;
+        sink.total = sink.minima = (vi){0};
+        unpack(rows, table, &sink);
+    }
+    return sink.result;
+}
+
+// Leaves room after each block for the same block of the band's other panels.
+INLINE void unpack_panel(Format f, Unpack *unpack, Rows rows, const Table *table, int64_t blocks, vu *out) {
+    for (int64_t b = 0; b < blocks; b++, rows.data += f.bytes) {
+        unpack(rows, table, &(Sink){.format = f, .block = out + b * PANELS * unpacked_size(f)});
+    }
+}
+
+#define EACH_SUM(t, p) UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int p = 0; p < PANELS; p++)
+
+// Add an unpacked band's products with a few tokens to `results`. Its 16-bit sums stay in registers.
+INLINE void multiply_tile(Format f, int tokens, const vu *band, int64_t blocks, const Word *const *inputs,
+                          vf (*results)[PANELS]) {
+    const int size = unpacked_size(f), run = run_of(f) / 4, runs = f.group / run_of(f);
+    const Word *x[TILE];
+    UNROLL for (int t = 0; t < tokens; t++) x[t] = inputs[t];
+    for (int64_t b = 0; b < blocks; b++, band += PANELS * size) {
+        vi totals[TILE][PANELS];
+        EACH_SUM(t, p) totals[t][p] = (vi){0};
+        for (int64_t g = 0; g < groups_of(f); g++) {
+            UNROLL for (int r = 0; r < runs; r++) {
+                vu sums[TILE][PANELS];
+                EACH_SUM(t, p) sums[t][p] = start_run(f, x[t] + g * runs, r);
+                UNROLL for (int i = 0; i < run; i++) {
+                    int64_t v = (g * runs + r) * run + i;
+                    EACH_SUM(t, p) sums[t][p] = add_values(f, sums[t][p], band[p * size + v], splat(x[t][v]));
+                }
+                EACH_SUM(t, p) totals[t][p] = add_run(f, totals[t][p], sums[t][p], band[p * size + scales_at(f) + g]);
+            }
+        }
+        EACH_SUM(t, p) {
+            const vu *block = band + p * size;
+            vi minima = {0};
+            UNROLL for (int i = 0; i < pairs_of(f); i++) minima = add_minima(f, minima, block[minima_at(f) + i], x[t], i);
+            results[t][p] = add_block(f, results[t][p], totals[t][p], minima, (const vf *)block + factors_at(f), x[t]);
+        }
+        UNROLL for (int t = 0; t < tokens; t++) x[t] += rounded_size(f);
+    }
+}
+
+typedef void MultiplyTile(const vu *band, int64_t blocks, const Word *const *inputs, vf (*results)[PANELS]);
+
+typedef struct {
+    Format format;
+    void (*round_row)(const float *x, int64_t blocks, Word *out);
+    vf (*multiply_direct)(Rows rows, const Table *table, int64_t blocks, const Word *x);
+    void (*unpack_panel)(Rows rows, const Table *table, int64_t blocks, vu *out);
+    MultiplyTile *multiply_tile, *multiply_token;
+} Quantized;
+
+#define DEFINE_LOOPS(type, number, ...)                                                                     \
+    static void round_##type(const float *x, int64_t blocks, Word *out) {                                   \
+        round_row((Format){__VA_ARGS__}, x, blocks, out);                                                   \
+    }                                                                                                       \
+    static vf direct_##type(Rows rows, const Table *table, int64_t blocks, const Word *x) {                 \
+        return multiply_direct((Format){__VA_ARGS__}, unpack_##type, rows, table, blocks, x);               \
+    }                                                                                                       \
+    static void panel_##type(Rows rows, const Table *table, int64_t blocks, vu *out) {                      \
+        unpack_panel((Format){__VA_ARGS__}, unpack_##type, rows, table, blocks, out);                       \
+    }                                                                                                       \
+    static void tile_##type(const vu *band, int64_t blocks, const Word *const *x, vf (*results)[PANELS]) {  \
+        multiply_tile((Format){__VA_ARGS__}, TILE, band, blocks, x, results);                               \
+    }                                                                                                       \
+    static void token_##type(const vu *band, int64_t blocks, const Word *const *x, vf (*results)[PANELS]) { \
+        multiply_tile((Format){__VA_ARGS__}, 1, band, blocks, x, results);                                  \
+    }
+TYPES(DEFINE_LOOPS)
+
+#define LIST_LOOPS(type, number, ...) \
+    [number] = {{__VA_ARGS__}, round_##type, direct_##type, panel_##type, tile_##type, token_##type},
+static const Quantized QUANTIZED[] = {TYPES(LIST_LOOPS)};
+
+EXPORT bool SYMBOL(PATH, has_type)(int type) {
+    return is_float(type) || (type < (int)(sizeof QUANTIZED / sizeof *QUANTIZED) && QUANTIZED[type].format.block);
+}
+
+// A weight is [matrices, rows, columns]. Its last size counts values, not bytes.
+INLINE int64_t row_bytes(const View *weight) {
+    if (is_float(weight->type)) return weight->size[2] * float_bytes(weight->type);
+    Format f = QUANTIZED[weight->type].format;
+    return weight->size[2] / f.block * f.bytes;
+}
+
+// `count` rows from `first` on. Where the matrix ends before them, they are a copy in `spare`, filled up with zeros.
+static Rows whole_rows(const View *weight, int64_t matrix, int64_t first, int count, uint8_t *spare) {
+    int64_t left = weight->size[1] - first, bytes = row_bytes(weight);
+    if (left >= count) return (Rows){at(weight, matrix, first), weight->stride[1]};
+    for (int64_t row = 0; row < left; row++) memcpy(spare + row * bytes, at(weight, matrix, first + row), bytes);
+    memset(spare + left * bytes, 0, (count - left) * bytes);
+    return (Rows){spare, bytes};
+}

@@ -1,0 +1,116 @@
+// Operations on one row of activations at a time. Their tensors are [tokens, heads, size].
+#pragma once
+#include "floats.h"
+
+#define EACH_ROW(token, head, thread, view) \
+    EACH(token, thread, (view).size[0]) for (int64_t head = 0; head < (view).size[1]; head++)
+
+typedef struct {
+    View out, x;
+    View weight, bias;  // [heads, size]
+    double eps;
+    int64_t centered;
+} Norm;
+
+// The mean of x - center, or of its square.
+INLINE float mean_of(const float *x, int64_t size, float center, bool squared) {
+    vf sum = {0};
+    for (int64_t i = 0; i < size; i += LANES) {
+        vf v = load_within(F32, x, i, size) - center;
+        if (i + LANES > size) v = choose(lane_numbers() < (int32_t)(size - i), v, (vf){0});
+        sum += squared ? v * v : v;
+    }
+    return sum_lanes(sum) / size;
+}
+
+OPERATION(norm) {
+    const Norm *n = arguments;
+    const int64_t size = n->x.size[2];
+    EACH_ROW(token, head, thread, n->x) {
+        const float *x = at(&n->x, token, head);
+        float center = n->centered ? mean_of(x, size, 0, false) : 0;
+        float scale = 1 / sqrtf(mean_of(x, size, center, true) + (float)n->eps);
+        float *out = at(&n->out, token, head);
+        const void *weight = at(&n->weight, head, 0), *bias = n->bias.data ? at(&n->bias, head, 0) : NULL;
+        for (int64_t i = 0; i < size; i += LANES) {
+            vf v = (load_within(F32, x, i, size) - center) * scale * load_within(F32, weight, i, size);
+            store_within(F32, out, i, size, bias ? v + load_within(F32, bias, i, size) : v);
+        }
+    }
+    return true;
+}
+
+typedef struct {
+    View out, gate, up;
+} Swiglu;
+
+OPERATION(swiglu) {
+    const Swiglu *s = arguments;
+    const int64_t size = s->out.size[2];
+    EACH_ROW(token, head, thread, s->out) {
+        const float *gates = at(&s->gate, token, head), *ups = at(&s->up, token, head);
+        float *out = at(&s->out, token, head);
+        for (int64_t i = 0; i < size; i += LANES) {
+            vf gate = load_within(F32, gates, i, size), small = exp_negative((vf)((vu)gate | 0x80000000));
+            vf sigmoid = choose((vi)gate >> 31, small, splat_float(1)) / (1 + small);
+            store_within(F32, out, i, size, gate * sigmoid * load_within(F32, ups, i, size));
+        }
+    }
+    return true;
+}
+
+typedef struct {
+    View out, a, b, b_scale;  // [tokens, size], and [tokens, 1]
+} Add;
+
+OPERATION(add) {
+    const Add *s = arguments;
+    const int64_t size = s->out.size[1];
+    EACH(token, thread, s->out.size[0]) {
+        const float *a = at(&s->a, token, 0), *b = at(&s->b, token, 0);
+        float *out = at(&s->out, token, 0), scale = s->b_scale.data ? *(float *)at(&s->b_scale, token, 0) : 1;
+        for (int64_t i = 0; i < size; i += LANES) {
+            store_within(F32, out, i, size, load_within(F32, a, i, size) + load_within(F32, b, i, size) * scale);
+        }
+    }
+    return true;
+}
+
+// Copies rows, turned by rope if there are angles, to the slots of a cache or to a plain tensor.
+typedef struct {
+    View out;  // [pages, heads, page size, size], of any float type
+    View x;
+    View slots;     // [tokens]; left out, token t goes to slot t
+    View cos, sin;  // [tokens, n]
+    int64_t pairs;
+} Place;
+
+INLINE void turn(float *restrict out, const float *restrict x, const float *cos, const float *sin, int64_t n, int step,
+                 int64_t gap) {
+    for (int64_t i = 0; i < n; i++) {
+        float first = x[i * step], second = x[i * step + gap];
+        out[i * step] = first * cos[i] - second * sin[i];
+        out[i * step + gap] = first * sin[i] + second * cos[i];
+    }
+}
+
+OPERATION(place) {
+    const Place *p = arguments;
+    const int64_t size = p->x.size[2], page = p->out.size[2], n = p->cos.size[1];
+    if (!reserve(thread, 0, size * sizeof(float))) return false;
+    EACH_ROW(token, head, thread, p->x) {
+        const float *x = at(&p->x, token, head);
+        if (p->cos.data) {
+            float *turned = (float *)thread->own;
+            const float *cos = at(&p->cos, token, 0), *sin = at(&p->sin, token, 0);
+            if (p->pairs) turn(turned, x, cos, sin, n, 2, 1);
+            else turn(turned, x, cos, sin, n, 1, n);
+            memcpy(turned + 2 * n, x + 2 * n, (size - 2 * n) * sizeof(float));
+            x = turned;
+        }
+        int64_t slot = p->slots.data ? *(int32_t *)at(&p->slots, token, 0) : token;
+        uint8_t *out = (uint8_t *)at(&p->out, slot / page, head) + slot % page * p->out.stride[2];
+        FOR_FLOAT_TYPE(p->out.type, write_floats, out, x, size);
+    }
+    return true;
+}

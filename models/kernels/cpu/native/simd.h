@@ -1,0 +1,79 @@
+// Vectors of LANES 32-bit lanes. What the compiler's vector extensions cannot say comes from a header for the CPU.
+#pragma once
+#include <string.h>
+
+#include "tape.h"
+
+#define UNROLL _Pragma("GCC unroll 16")
+#define VECTOR(type, bytes) type __attribute__((vector_size(bytes)))
+
+typedef VECTOR(float, 4 * LANES) vf;
+typedef VECTOR(int32_t, 4 * LANES) vi;
+typedef VECTOR(uint32_t, 4 * LANES) vu;
+typedef VECTOR(uint16_t, 4 * LANES) vpairs;  // two 16-bit numbers a lane
+typedef VECTOR(uint16_t, 2 * LANES) vh;      // one 16-bit number a lane
+typedef VECTOR(float, 16) quad;
+
+INLINE vu splat(uint32_t value) { return value + (vu){0}; }
+INLINE vf splat_float(float value) { return value - (vf){0}; }
+INLINE vf to_float(vi v) { return __builtin_convertvector(v, vf); }
+INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+
+// `count` bits of each lane, from bit `shift` on.
+INLINE vu field(vu v, int shift, int count) { return v >> shift & ((1u << count) - 1); }
+// The same of each byte.
+INLINE vu byte_fields(vu v, int shift, int count) { return v >> shift & ((1u << count) - 1) * 0x01010101u; }
+INLINE vi signed_field(vu v, int shift, int count) { return (vi)(v << (32 - shift - count)) >> (32 - count); }
+
+#if LANES == 4
+#include "simd_portable.h"
+#else
+#include "simd_x86.h"
+#endif
+
+// One row of a matrix in each lane.
+typedef struct {
+    const uint8_t *data;
+    int64_t stride;
+} Rows;
+
+// `count` 32-bit words of each row, a multiple of 4, from byte `offset` on.
+INLINE void load_words(Rows rows, int offset, int count, vu *words) {
+    UNROLL for (int first = 0; first < count; first += 4) {
+        const uint8_t *data = rows.data + offset + 4 * first;
+        UNROLL for (int i = 0; i < 4; i++) words[first + i] = load_quads(data + i * rows.stride, 4 * rows.stride);
+        transpose_quads(words + first);
+    }
+}
+
+// One word of each row. They read the 16 bytes that start, or end, at the offset.
+INLINE vu word_from(Rows rows, int offset) {
+    vu words[4];
+    load_words(rows, offset, 4, words);
+    return words[0];
+}
+
+INLINE vu word_before(Rows rows, int offset) {
+    vu words[4];
+    load_words(rows, offset - 16, 4, words);
+    return words[3];
+}
+
+// The inverse of load_words, for 4 words. `stride` counts floats.
+INLINE void store_words(float *out, int64_t stride, vu words[4]) {
+    transpose_quads(words);
+    UNROLL for (int row = 0; row < LANES; row++) memcpy(out + row * stride, (quad *)&words[row % 4] + row / 4, 16);
+}
+
+INLINE float sum_lanes(vf v) {
+    quad *quads = (quad *)&v, sum = quads[0];
+    UNROLL for (int i = 1; i < LANES / 4; i++) sum += quads[i];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+INLINE vi lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    vi v;
+    memcpy(&v, numbers, sizeof v);
+    return v;
+}

@@ -1,0 +1,129 @@
+// The primitives for AVX2 (8 lanes) and AVX-512 (16 lanes). simd_portable.h says what each one does.
+#pragma once
+#ifndef EMULATED
+#include <immintrin.h>
+#endif
+
+INLINE __m128i load_16(const void *data) { return _mm_loadu_si128((const __m128i *)data); }
+
+INLINE __m256i load_two_quads(const uint8_t *data, int64_t stride) {
+    return _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(data)), load_16(data + stride), 1);
+}
+
+// Loads and blends beat the gather instruction on AMD, and on Intel with the microcode against Downfall.
+INLINE __m256i gather_eight(const uint32_t *table, const uint32_t *index) {
+#define ENTRY(i) _mm256_set1_epi32(table[index[i]])
+#define TWO(i) _mm256_blend_epi32(ENTRY(i), ENTRY(i + 1), 0xaa)
+    return _mm256_blend_epi32(_mm256_blend_epi32(TWO(0), TWO(2), 0xcc), _mm256_blend_epi32(TWO(4), TWO(6), 0xcc), 0xf0);
+}
+
+#if LANES == 8
+#define X86(name) _mm256_##name
+typedef __m256i xi;
+typedef __m256 xf;
+typedef __m128i xh;
+
+INLINE vu load_quads(const uint8_t *data, int64_t stride) { return (vu)load_two_quads(data, stride); }
+INLINE vu gather_stored(const uint32_t *table, const uint32_t *index) { return (vu)gather_eight(table, index); }
+INLINE xi repeat_16(const void *data) { return _mm256_broadcastsi128_si256(load_16(data)); }
+INLINE xi with_signs_of(xi w, xi x) { return _mm256_sign_epi8(x, w); }
+INLINE xi max_quads(xi v) { return _mm256_max_epi32(v, _mm256_permute2x128_si256(v, v, 1)); }
+
+INLINE vh narrow(vu v) {
+    static const uint8_t low_halves[16] = {0, 1, 4, 5, 8, 9, 12, 13};
+    return (vh)_mm256_castsi256_si128(_mm256_permute4x64_epi64(_mm256_shuffle_epi8((xi)v, repeat_16(low_halves)), 8));
+}
+
+INLINE void store_bytes(uint8_t *out, vu v) {
+    static const uint8_t low_bytes[16] = {0, 2, 4, 6, 8, 10, 12, 14};
+    _mm_storel_epi64((__m128i *)out, _mm_shuffle_epi8((xh)narrow(v), load_16(low_bytes)));
+}
+#else
+#define X86(name) _mm512_##name
+typedef __m512i xi;
+typedef __m512 xf;
+typedef __m256i xh;
+
+INLINE vu join(__m256i low, __m256i high) { return (vu)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1); }
+
+INLINE vu load_quads(const uint8_t *data, int64_t stride) {
+    return join(load_two_quads(data, stride), load_two_quads(data + 2 * stride, stride));
+}
+
+INLINE vu gather_stored(const uint32_t *table, const uint32_t *index) {
+    return join(gather_eight(table, index), gather_eight(table, index + 8));
+}
+
+INLINE xi repeat_16(const void *data) { return _mm512_broadcast_i32x4(load_16(data)); }
+INLINE xi with_signs_of(xi w, xi x) { return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x); }
+
+INLINE xi max_quads(xi v) {
+    v = _mm512_max_epi32(v, _mm512_shuffle_i32x4(v, v, 0x4e));
+    return _mm512_max_epi32(v, _mm512_shuffle_i32x4(v, v, 0xb1));
+}
+
+INLINE vh narrow(vu v) { return __builtin_convertvector(v, vh); }
+
+INLINE void store_bytes(uint8_t *out, vu v) {
+    VECTOR(uint8_t, 16) bytes = __builtin_convertvector(v, VECTOR(uint8_t, 16));
+    memcpy(out, &bytes, 16);
+}
+#endif
+
+INLINE void transpose_quads(vu v[4]) {
+    xi a = X86(unpacklo_epi32)((xi)v[0], (xi)v[1]), b = X86(unpacklo_epi32)((xi)v[2], (xi)v[3]);
+    xi c = X86(unpackhi_epi32)((xi)v[0], (xi)v[1]), d = X86(unpackhi_epi32)((xi)v[2], (xi)v[3]);
+    v[0] = (vu)X86(unpacklo_epi64)(a, b), v[1] = (vu)X86(unpackhi_epi64)(a, b);
+    v[2] = (vu)X86(unpacklo_epi64)(c, d), v[3] = (vu)X86(unpackhi_epi64)(c, d);
+}
+
+INLINE vu gather(const uint32_t *table, vu index) {
+    __asm__("" : "+m"(index));  // reading the indices back from memory is cheaper than extracting them
+    return gather_stored(table, (const uint32_t *)&index);
+}
+
+INLINE vu look_up(const uint8_t table[16], vu codes) { return (vu)X86(shuffle_epi8)(repeat_16(table), (xi)codes); }
+
+// Byte i of each lane becomes the lane's byte that byte i of `order` names.
+INLINE vu shuffle_in_lanes(vu v, uint32_t order) {
+    static const uint32_t lane_starts[4] = {0, 0x04040404, 0x08080808, 0x0c0c0c0c};
+    return (vu)X86(shuffle_epi8)((xi)v, (xi)((vu)repeat_16(lane_starts) + order));
+}
+
+INLINE vu spread_bits(vu v, int nibble) {
+    vu bits = shuffle_in_lanes(v, nibble / 2 * 0x01010101u) & 0x08040201u << nibble % 2 * 4;
+    return (vu)X86(min_epu8)((xi)bits, (xi)splat(0x01010101));
+}
+
+INLINE vu both_halves(vu v) { return shuffle_in_lanes(v, 0x01000100); }
+INLINE vi dot_halves(vu a, vu b) { return (vi)X86(madd_epi16)((xi)a, (xi)b); }
+
+INLINE vu dot_bytes(vu sums, vu w, vu x) {
+#if VNNI && LANES == 8
+    sums = (vu)_mm256_dpbusd_avx_epi32((xi)sums, (xi)w, (xi)x);
+#elif VNNI
+    sums = (vu)_mm512_dpbusd_epi32((xi)sums, (xi)w, (xi)x);
+#else
+    sums = (vu)X86(add_epi16)((xi)sums, X86(maddubs_epi16)((xi)w, (xi)x));
+#endif
+#ifndef EMULATED
+    __asm__ volatile("" : "+v"(sums));  // or the compiler reorders a tile's sums, and runs out of registers
+#endif
+    return sums;
+}
+
+INLINE vu dot_signed_bytes(vu w, vu x) { return (vu)X86(maddubs_epi16)(X86(abs_epi8)((xi)w), with_signs_of((xi)w, (xi)x)); }
+
+INLINE vf multiply_add(vf a, vf b, vf c) { return (vf)X86(fmadd_ps)((xf)a, (xf)b, (xf)c); }
+INLINE vf max_floats(vf a, vf b) { return (vf)X86(max_ps)((xf)a, (xf)b); }
+INLINE vi max_ints(vi a, vi b) { return (vi)X86(max_epi32)((xi)a, (xi)b); }
+
+INLINE vi max_lanes(vi v) {
+    xi most = max_quads((xi)v);
+    most = X86(max_epi32)(most, X86(alignr_epi8)(most, most, 8));
+    return (vi)X86(max_epi32)(most, X86(alignr_epi8)(most, most, 4));
+}
+
+INLINE vu widen(vh v) { return (vu)X86(cvtepu16_epi32)((xh)v); }
+INLINE vf from_f16(vh v) { return (vf)X86(cvtph_ps)((xh)v); }
+INLINE vh to_f16(vf v) { return (vh)X86(cvtps_ph)((xf)v, 0); }  // 0 rounds to the nearest

@@ -1,0 +1,100 @@
+// Runs a tape of operations on a team of threads. Nothing here allocates, or depends on the instruction set.
+#include "tape.h"
+
+#include <sched.h>
+#ifdef _OPENMP
+#include <omp.h>
+#else
+static int omp_get_thread_num(void) { return 0; }
+static int omp_get_num_threads(void) { return 1; }
+#endif
+
+enum {
+    SPINS = 2000,  // before a waiting thread offers its core to others
+    VICTIMS = 4,   // looking at every other thread's items would cost more than it saves
+};
+
+typedef struct {
+    Operation *operation;
+    int64_t bytes;  // of the arguments
+    uint8_t arguments[];
+} Entry;
+
+typedef struct {
+    _Alignas(LINE) atomic_int_fast64_t value;
+} Counter;
+
+struct Team {
+    Counter arrived, phase;
+    Counter (*taken)[2];  // from each thread's items, in even and odd phases
+    uint8_t *scratch;
+    int64_t capacity, wanted;
+};
+
+bool reserve(Thread *thread, int64_t shared, int64_t own) {
+    Team *team = thread->team;
+    shared = round_up(shared, LINE), own = round_up(own, LINE);
+    int64_t wanted = shared + own * thread->count;
+    if (wanted > team->capacity) {
+        if (thread->index == 0) team->wanted = wanted;
+        return false;
+    }
+    thread->shared = team->scratch;
+    thread->own = team->scratch + shared + own * thread->index;
+    return true;
+}
+
+// A thread walks its own run of items, so that it reads memory in order, and then helps its neighbours.
+int64_t claim(Thread *thread, int64_t count) {
+    for (; thread->victim < least(VICTIMS, thread->count); thread->victim++) {
+        int owner = (thread->index + thread->victim) % thread->count;
+        int64_t start = ceil_div(count * owner, thread->count), stop = ceil_div(count * (owner + 1), thread->count);
+        if (stop - start <= (thread->victim > 0)) continue;  // a lone item is left to its owner
+        Counter *taken = &thread->team->taken[owner][thread->phase & 1];
+        int64_t item = start + atomic_fetch_add_explicit(&taken->value, 1, memory_order_relaxed);
+        if (item < stop) return item;
+    }
+    return -1;
+}
+
+// OpenMP's own barrier makes a system call each time, and a decode step passes hundreds.
+void barrier(Thread *thread) {
+    Team *team = thread->team;
+    int phase = ++thread->phase;
+    thread->victim = 0;
+    atomic_store_explicit(&team->taken[thread->index][phase & 1].value, 0, memory_order_relaxed);
+    if (atomic_fetch_add(&team->arrived.value, 1) + 1 == (int64_t)phase * thread->count) {
+        atomic_store_explicit(&team->phase.value, phase, memory_order_release);
+        return;
+    }
+    for (int64_t spins = 0; atomic_load_explicit(&team->phase.value, memory_order_acquire) != phase; spins++) {
+        if (spins > SPINS) sched_yield();
+#ifdef __x86_64__
+        __builtin_ia32_pause();
+#endif
+    }
+}
+
+// Run the entries from byte `*position` to `end`. Returns 0, or the scratch that the entry now at `*position` needs.
+EXPORT int64_t ggufrun_run(const uint8_t *tape, int64_t *position, int64_t end, int threads, uint8_t *scratch,
+                           int64_t capacity) {
+    Counter taken[threads][2];
+    for (int i = 0; i < threads; i++) atomic_init(&taken[i][0].value, 0);
+    Team team = {.taken = taken, .scratch = scratch, .capacity = capacity};
+    const int64_t start = *position;
+#pragma omp parallel num_threads(threads)
+    {
+        Thread thread = {.team = &team, .index = omp_get_thread_num(), .count = omp_get_num_threads()};
+        int64_t next = start;
+        while (next < end) {
+            const Entry *entry = (const Entry *)(tape + next);
+            if (!entry->operation(&thread, entry->arguments)) break;
+            next += sizeof *entry + entry->bytes;
+            if (next < end) barrier(&thread);
+        }
+        if (thread.index == 0) *position = next;
+    }
+    return team.wanted;
+}
+
+EXPORT const char *ggufrun_source_hash(void) { return SOURCE_HASH; }

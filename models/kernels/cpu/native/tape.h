@@ -1,0 +1,54 @@
+// What operations see of a tape: their arguments, and the team of threads that runs them.
+#pragma once
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define EXPORT __attribute__((visibility("default")))
+#define INLINE static inline __attribute__((always_inline))
+#define LINE 64  // bytes of a cache line
+
+enum { F32 = 0, F16 = 1, BF16 = 30 };  // GGUF's type numbers
+
+// A tensor, as tape.py writes it. Strides are in bytes, and `data` is null for an argument left out.
+typedef struct {
+    uint8_t *data;
+    int64_t type, size[4], stride[4];
+} View;
+
+INLINE void *at(const View *view, int64_t i, int64_t j) {
+    return view->data + i * view->stride[0] + j * view->stride[1];
+}
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+typedef struct Team Team;
+
+// One thread's place in its team.
+typedef struct {
+    Team *team;
+    int index, count;
+    int phase;   // barriers passed
+    int victim;  // whose items it takes now, counted from its own
+    uint8_t *shared, *own;
+} Thread;
+
+// Every thread calls an operation. It returns false, before it has written anything, if `reserve` fails.
+typedef bool Operation(Thread *thread, const void *arguments);
+
+// Point `shared` and `own` at that many bytes of aligned scratch. All threads must ask for the same.
+bool reserve(Thread *thread, int64_t shared, int64_t own);
+
+// The next of `count` items for this thread, or -1. A team runs one such loop between two barriers.
+int64_t claim(Thread *thread, int64_t count);
+#define EACH(item, thread, count) for (int64_t item; (item = claim(thread, count)) >= 0;)
+
+void barrier(Thread *thread);
+
+// Each instruction set exports its operations under its own name, as in ggufrun_avx2_norm.
+#define JOIN(path, name) ggufrun_##path##_##name
+#define SYMBOL(path, name) JOIN(path, name)
+#define OPERATION(name) EXPORT bool SYMBOL(PATH, name)(Thread *thread, const void *arguments)

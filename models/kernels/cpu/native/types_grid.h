@@ -1,0 +1,140 @@
+// The types whose values are points of a grid. A point is one word of codes: four in its bytes, or eight in the low
+// and then the high nibbles of its bytes.
+#pragma once
+#include "sink.h"
+
+INLINE void point_of_eight(const Table *table, vu index, vu codes[2]) {
+    vu point = gather(table->grid, index);
+    codes[0] = byte_fields(point, 0, 4), codes[1] = byte_fields(point, 4, 4);
+}
+
+// Turn 32 codes and a word of their signs into values. The upper 8 levels are the negatives of the lower 8.
+INLINE void apply_signs(const Table *table, vu signs, vu codes[8]) {
+    UNROLL for (int i = 0; i < 8; i++) codes[i] = look_up(table->levels, codes[i] | spread_bits(signs, i) << 3);
+}
+
+// Each byte holds seven signs. The eighth makes the number of negative values even.
+INLINE vu with_parity(vu signs) {
+    vu parity = signs ^ signs << 4;
+    parity ^= parity << 2;
+    parity ^= parity << 1;
+    return signs | (parity & 0x80808080);
+}
+
+// The word that IQ2_XXS and IQ3_XXS have for 32 values: four times seven signs, then the scale.
+INLINE void put_xxs_group(const Table *table, Sink *sink, int group, vu codes[8], vu word) {
+    vu signs = {0};
+    UNROLL for (int i = 0; i < 4; i++) signs |= word << i & 0x7fu << 8 * i;
+    apply_signs(table, with_parity(signs), codes);
+    put_group(sink, group, codes, 2 * (word >> 28) + 1);
+}
+
+INLINE vu odd_scale(const vu *nibbles, int i) { return 2 * field(nibbles[i / 8], i % 8 * 4, 4) + 1; }
+
+INLINE void put_two_groups(Sink *sink, int pair, const vu values[8], const vu *scales) {
+    UNROLL for (int i = 0; i < 2; i++) put_group(sink, 2 * pair + i, values + 4 * i, odd_scale(scales, 2 * pair + i));
+}
+
+UNPACK(IQ2_XXS) {
+    vu words[16], codes[8];
+    load_words(rows, 2, 16, words);
+    for (int g = 0; g < 8; g++) {
+        UNROLL for (int i = 0; i < 4; i++) point_of_eight(table, field(words[2 * g], 8 * i, 8), codes + 2 * i);
+        put_xxs_group(table, sink, g, codes, words[2 * g + 1]);
+    }
+    put_factor(sink, low_f16(word_from(rows, 0)) * 0.125f);
+}
+
+UNPACK(IQ2_XS) {
+    vu words[16], tail[4], codes[8];
+    load_words(rows, 2, 16, words);
+    load_words(rows, 58, 4, tail);
+    for (int pair = 0; pair < 8; pair++) {
+        vu signs = {0};
+        UNROLL for (int i = 0; i < 4; i++) {
+            vu word = words[2 * pair + i / 2];
+            point_of_eight(table, field(word, i % 2 * 16, 9), codes + 2 * i);
+            signs |= field(word, i % 2 * 16 + 9, 7) << 8 * i;
+        }
+        apply_signs(table, with_parity(signs), codes);
+        put_two_groups(sink, pair, codes, tail + 2);
+    }
+    put_factor(sink, low_f16(word_from(rows, 0)) * 0.125f);
+}
+
+UNPACK(IQ2_S) {
+    vu words[20], codes[8];  // 8 of indices, 8 of signs, 2 of the indices' high bits, 2 of scales
+    load_words(rows, 2, 20, words);
+    for (int pair = 0; pair < 8; pair++) {
+        vu high = words[16 + pair / 4] >> pair % 4 * 8;
+        UNROLL for (int i = 0; i < 4; i++) {
+            point_of_eight(table, field(words[pair], 8 * i, 8) | field(high, 2 * i, 2) << 8, codes + 2 * i);
+        }
+        apply_signs(table, words[8 + pair], codes);
+        put_two_groups(sink, pair, codes, words + 18);
+    }
+    put_factor(sink, low_f16(word_from(rows, 0)) * 0.125f);
+}
+
+UNPACK(IQ3_XXS) {
+    vu words[24], codes[8];
+    load_words(rows, 2, 24, words);
+    for (int g = 0; g < 8; g++) {
+        UNROLL for (int i = 0; i < 8; i++) codes[i] = gather(table->grid, field(words[2 * g + i / 4], i % 4 * 8, 8));
+        put_xxs_group(table, sink, g, codes, words[16 + g]);
+    }
+    put_factor(sink, low_f16(word_from(rows, 0)) * 0.25f);
+}
+
+UNPACK(IQ3_S) {
+    vu words[27], codes[8];  // 16 of indices, 2 of their ninth bits, 8 of signs, 1 of scales
+    load_words(rows, 2, 24, words);
+    load_words(rows, 94, 4, words + 23);
+    for (int g = 0; g < 8; g++) {
+        vu ninth = words[16 + g / 4] >> g % 4 * 8;
+        UNROLL for (int i = 0; i < 8; i++) {
+            codes[i] = gather(table->grid, field(words[2 * g + i / 4], i % 4 * 8, 8) | field(ninth, i, 1) << 8);
+        }
+        apply_signs(table, words[18 + g], codes);
+        put_group(sink, g, codes, odd_scale(words + 26, g));
+    }
+    put_factor(sink, low_f16(word_from(rows, 0)));
+}
+
+// In both IQ1 types a value is code - 1 +- 1/8, which in eighths is 8 * code - 7 or 8 * code - 9.
+
+UNPACK(IQ1_S) {
+    vu words[12], codes[8];  // 8 of indices, then 16 bits a group: 4 x 3 high bits, the scale, the sign of the eighth
+    load_words(rows, 2, 12, words);
+    for (int pair = 0; pair < 4; pair++) {
+        vu rest = words[8 + pair], scales = (rest >> 11 & 0x000e000e) | 0x00010001;
+        UNROLL for (int half = 0; half < 2; half++) {
+            UNROLL for (int i = 0; i < 4; i++) {
+                vu index = field(words[2 * pair + half], 8 * i, 8) | field(rest, 16 * half + 3 * i, 3) << 8;
+                point_of_eight(table, index, codes + 2 * i);
+            }
+            put_group(sink, 2 * pair + half, codes, field(scales, 16 * half, 4));
+        }
+        put_minima(sink, pair, (vu)((vpairs)scales * (vpairs)((rest >> 14 & 0x00020002) + 0x00070007)));
+    }
+    vf factor = low_f16(word_from(rows, 0));
+    put_factors(sink, factor, factor * -0.125f);
+}
+
+UNPACK(IQ1_M) {
+    vu words[14], codes[4];  // 8 of indices, 4 with a nibble a point (3 high bits, the sign of the eighth), 2 of scales
+    load_words(rows, 0, 12, words);
+    load_words(rows, 40, 4, words + 10);
+    for (int g = 0; g < 16; g++) {
+        vu low = words[g / 2] >> g % 2 * 16, rest = words[8 + g / 4] >> g % 4 * 8;
+        UNROLL for (int i = 0; i < 2; i++) {
+            point_of_eight(table, field(low, 8 * i, 8) | field(rest, 4 * i, 3) << 8, codes + 2 * i);
+            vu plus = ~(vu)signed_field(rest, 4 * i + 3, 1) & 0x02020202;
+            UNROLL for (int j = 0; j < 2; j++) codes[2 * i + j] = codes[2 * i + j] << 3 | plus;
+        }
+        put_group(sink, g, codes, 2 * field(words[12 + g / 8], g / 4 % 2 * 16 + g % 4 * 3, 3) + 1);
+    }
+    vu factor = {0};  // its four nibbles top the 16-bit halves of the scales
+    UNROLL for (int i = 0; i < 4; i++) factor |= field(words[12 + i / 2], i % 2 * 16 + 12, 4) << 4 * i;
+    put_factor(sink, low_f16(factor) * 0.125f);
+}

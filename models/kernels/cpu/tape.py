@@ -1,0 +1,60 @@
+"""Operations as the bytes that native/tape.c runs."""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+
+import torch
+from gguf import GGMLQuantizationType as QuantType
+from torch import Tensor
+
+from models.kernels.cpu.library import Library
+from models.kernels.cpu.pool import map_memory
+from models.weights.packed import Packed
+
+Argument = Tensor | Packed | int | float | None
+
+_VIEW = struct.Struct("Pq4q4q")
+_TYPES = {torch.float16: QuantType.F16, torch.bfloat16: QuantType.BF16}  # only caches vary; all else reads as F32
+
+
+def encode(address: int, arguments: Sequence[Argument]) -> bytes:
+    """One entry of a tape. The arguments are the fields of the operation's struct, in order."""
+    fields = b"".join(map(_field, arguments))
+    return struct.pack("Pq", address, len(fields)) + fields
+
+
+def _field(argument: Argument) -> bytes:
+    if argument is None:
+        return bytes(_VIEW.size)
+    if isinstance(argument, Packed):
+        return _view(argument.data, argument.type, argument.shape)
+    if isinstance(argument, Tensor):
+        return _view(argument, _TYPES.get(argument.dtype, QuantType.F32), argument.shape)
+    return struct.pack("d" if isinstance(argument, float) else "q", argument)
+
+
+def _view(tensor: Tensor, kind: QuantType, shape: Sequence[int]) -> bytes:
+    strides, size = tensor.stride(), tensor.element_size()
+    assert tensor.is_cpu and (strides[-1] == 1 or shape[-1] <= 1 or not tensor.numel())
+    rest = [0] * (4 - len(shape))
+    return _VIEW.pack(tensor.data_ptr(), kind, *shape, *rest, *(stride * size for stride in strides), *rest)
+
+
+class Player:
+    """Runs tapes, with scratch memory that grows when an operation asks for more."""
+
+    def __init__(self, library: Library) -> None:
+        self._run = library.run
+        self._grow(1 << 20)
+
+    def play(self, tape: bytes) -> None:
+        position = ctypes.c_int64(0)
+        while wanted := self._run(
+            tape, position, len(tape), torch.get_num_threads(), self._address, len(self._scratch)
+        ):
+            self._grow(2 * wanted)
+
+    def _grow(self, size: int) -> None:
+        self._scratch = map_memory(size)
+        self._address = self._scratch.ctypes.data

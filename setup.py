@@ -1,0 +1,24 @@
+"""Builds the CPU kernels. Everything else about the package is in pyproject.toml."""
+
+import runpy
+import subprocess
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
+
+kernels = runpy.run_path(str(Path(__file__).parent / "models/kernels/cpu/build.py"))
+
+
+class BuildKernels(build_ext):
+    def build_extension(self, ext: Extension) -> None:
+        target = Path(self.get_ext_fullpath(ext.name))
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            kernels["build"](target)
+        except (OSError, subprocess.CalledProcessError) as error:
+            raise CompileError(error) from error  # only a warning, since the extension is optional
+
+
+setup(ext_modules=[Extension(kernels["LIBRARY"], [], optional=True)], cmdclass={"build_ext": BuildKernels})
