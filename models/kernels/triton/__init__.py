@@ -1,0 +1,1 @@
+"""GPU kernels in Triton. Importing any module here needs the triton package."""

@@ -1,0 +1,87 @@
+"""Reading the fields of GGUF blocks.
+
+A thread unpacks a run of 16 consecutive values. Pointers and scales are [rows, runs]. A run's codes are four int32
+words [rows, runs, 4] with a code in each byte, so one instruction handles four. Words are gathered with `tl.join`
+where a load would spread them over threads, which would send them through shared memory.
+"""
+
+import triton
+import triton.language as tl
+
+EACH_BYTE = tl.constexpr(0x01010101)
+
+
+@triton.jit
+def byte(at: tl.tensor) -> tl.tensor:
+    return tl.load(at).to(tl.int32)
+
+
+@triton.jit
+def short(at: tl.tensor) -> tl.tensor:
+    return tl.load(at.to(tl.pointer_type(tl.uint16))).to(tl.int32)
+
+
+@triton.jit
+def half(at: tl.tensor) -> tl.tensor:
+    return tl.load(at.to(tl.pointer_type(tl.float16))).to(tl.float32)
+
+
+@triton.jit
+def as_half(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def four(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(a.shape[0], a.shape[1], 4).to(tl.int32)
+
+
+@triton.jit
+def words(at: tl.tensor, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    """The 16 bytes from `at`, in the widest loads that its alignment allows."""
+    if ALIGNMENT == 16:
+        first = tl.multiple_of(at.to(tl.pointer_type(tl.int32)), [16, 16])
+        out = tl.load(first[:, :, None] + tl.arange(0, 4))
+    elif ALIGNMENT == 8:
+        first = at.to(tl.pointer_type(tl.int64))
+        low, high = tl.load(first), tl.load(first + 1)
+        out = four(low, low >> 32, high, high >> 32)
+    elif ALIGNMENT == 4:
+        first = at.to(tl.pointer_type(tl.int32))
+        out = four(tl.load(first), tl.load(first + 1), tl.load(first + 2), tl.load(first + 3))
+    else:
+        # Five aligned words, shifted into place. Each holds a byte that is wanted, so none lies in another page.
+        lead = at.to(tl.int64).to(tl.int32) & 3
+        first = (at - lead).to(tl.pointer_type(tl.uint32))
+        a, b, c, d = tl.load(first), tl.load(first + 1), tl.load(first + 2), tl.load(first + 3)
+        e = tl.load(first + tl.where(lead == 0, 3, 4))
+        low, high = four(a, b, c, d).to(tl.uint32), four(b, c, d, e)
+        out = ((high.to(tl.int64) << 32 | low.to(tl.int64)) >> (lead << 3)[:, :, None]).to(tl.int32)
+    return out
+
+
+@triton.jit
+def codes(at: tl.tensor, shift: tl.tensor, BITS: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    """The field of `BITS` bits at `shift` in each of the 16 bytes from `at`."""
+    return words(at, ALIGNMENT) >> shift[:, :, None] & ((1 << BITS) - 1) * EACH_BYTE
+
+
+@triton.jit
+def spread(bits: tl.tensor) -> tl.tensor:
+    """16 bits as codes of 0 or 1. The product lays four copies of a nibble 7 bits apart."""
+    return (bits[:, :, None] >> 4 * tl.arange(0, 4) & 15) * 0x00204081 & EACH_BYTE
+
+
+@triton.jit
+def floats(packed: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
+    """Codes less `ZERO`, as float32 [rows, runs, 16].
+
+    Converting integers is slow on a GPU. So a code goes into the mantissa of a power of two, 2^23 or 2^15, at the
+    place where it counts in ones, and that power is subtracted.
+    """
+    place = tl.arange(0, 4)
+    odd = place & 1
+    power = 0x4B000000 - (odd << 26)
+    bits = packed[:, :, :, None] >> (place >> 1 << 4) & 255 << (odd << 3) | power
+    values = bits.to(tl.float32, bitcast=True) - (power.to(tl.float32, bitcast=True) + ZERO)
+    return values.reshape(packed.shape[0], packed.shape[1], 16)

@@ -1,0 +1,123 @@
+"""The tensor-core product, for plain weights, heads and experts alike.
+
+A pair is one slot of one token, numbered token * slots + slot. A program multiplies a tile of pairs that share a
+matrix by some of that matrix's rows.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from models.kernels.triton import launch
+from models.kernels.triton.experts import group_by_expert
+from models.kernels.triton.formats import FLOATS, Matrices, load_tile
+from models.kernels.triton.operands import to_operand
+from models.weights.packed import Packed
+
+
+class Tile(NamedTuple):
+    pairs: int
+    outputs: int
+    depth: int
+    warps: int
+
+
+def _tile(pairs_each: int, dtype: torch.dtype) -> Tile:
+    """With few pairs for each matrix, reading weights is the work, and narrow tiles spread it over the card."""
+    if dtype == torch.float32:  # IEEE products bypass the tensor cores, and hold their operands in registers
+        return Tile(32, 64, 32, 4)
+    if pairs_each <= 32:
+        return Tile(16, 32, 256, 4)
+    return Tile(64, 64, 64, 4) if pairs_each <= 128 else Tile(128, 128, 64, 8)
+
+
+def matmul(
+    x: Tensor,
+    weight: Packed,
+    bias: Tensor | None,
+    chosen: Tensor | None,
+    first: int,
+    dtype: torch.dtype,
+    transposed: bool,
+) -> Tensor:
+    """As `matvec`, with operands of `dtype`, and by [X, K, N] if `transposed`."""
+    (tokens, slots, _), count = x.shape, weight.shape[0]
+    outputs = weight.shape[2 if transposed else 1]
+    tile = _tile(tokens * slots // count, dtype)
+    if chosen is None:
+        members, tiles = None, slots * triton.cdiv(tokens, tile.pairs)
+        out = x.new_empty(tokens, slots, outputs)
+    else:
+        members = group_by_expert(chosen, first, count, tile.pairs)
+        tiles = len(members)
+        out = x.new_zeros(tokens, slots, outputs)  # no program visits the pairs of other ranks' experts
+    x, units = to_operand(x, dtype, tile.depth)
+    launch.run(
+        _matmul,
+        (tiles * triton.cdiv(outputs, tile.outputs),),
+        *(x, x.stride()[:2], units, Matrices.of(weight), bias, members, chosen, first, out, tokens, slots, tiles),
+        PAIRS=tile.pairs,
+        OUTPUTS=tile.outputs,
+        DEPTH=tile.depth,
+        TRANSPOSED=transposed,
+        num_warps=tile.warps,
+        num_stages=2 if weight.type in FLOATS else 3,  # each stage holds a tile of packed weights in shared memory
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["first", "tokens", "slots", "tiles"])
+def _matmul(
+    x: tl.tensor,
+    x_strides: tl.tuple,
+    units: tl.tensor,
+    weight: Matrices,
+    bias: tl.tensor,
+    members: tl.tensor,
+    chosen: tl.tensor,
+    first: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    slots: tl.tensor,
+    tiles: tl.tensor,
+    PAIRS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    tile, start = tl.program_id(0) % tiles, tl.program_id(0) // tiles * OUTPUTS
+    if members is None:
+        matrix = tile % slots
+        token = tile // slots * PAIRS + tl.arange(0, PAIRS)
+        pairs = tl.where(token < tokens, token * slots + matrix, -1)
+    else:
+        leader = tl.load(members + tile * PAIRS)
+        if leader < 0:
+            return
+        matrix = tl.load(chosen + leader) - first
+        pairs = tl.load(members + tile * PAIRS + tl.arange(0, PAIRS))
+    # The unused places of a tile compute pair 0 and store nothing, which keeps masks out of the loop.
+    used, pairs = pairs >= 0, tl.maximum(pairs, 0)
+    x += (pairs // slots).to(tl.int64) * x_strides[0] + (pairs % slots).to(tl.int64) * x_strides[1]
+
+    outputs, steps = start + tl.arange(0, OUTPUTS), tl.arange(0, DEPTH)
+    width, depth = (weight.columns, weight.rows) if TRANSPOSED else (weight.rows, weight.columns)
+    # Weights are the left operand, the one that Hopper's tensor cores can take from registers.
+    sums = tl.full((OUTPUTS, PAIRS), 0.0, tl.float32)
+    for step in range(0, (depth + DEPTH - 1) // DEPTH):
+        if TRANSPOSED:
+            left = load_tile(weight, matrix, step * DEPTH + steps, start // 16, OUTPUTS // 16).T
+        else:
+            left = load_tile(weight, matrix, outputs, step * (DEPTH // 16), DEPTH // 16)
+        right = tl.load(x[None, :] + (step * DEPTH + steps)[:, None])
+        sums = tl.dot(left.to(right.dtype), right, sums, input_precision="ieee")
+
+    if units is not None:
+        sums *= tl.load(units + pairs)[None, :]
+    if bias is not None:
+        sums += tl.load(bias + outputs, outputs < width)[:, None]
+    at = out + pairs.to(tl.int64)[None, :] * width + outputs[:, None]
+    tl.store(at, sums, used[None, :] & (outputs < width)[:, None])
