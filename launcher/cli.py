@@ -29,6 +29,8 @@ def main() -> NoReturn:
             from parallel.launch import follow_unless_first
 
             follow_unless_first()
+        else:  # unwind, so that the other ranks and any half-written file go too
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         status = for_each_job(_run_task)
     except UserError as error:
         print(f"ggufrun: error: {error}", file=sys.stderr)
@@ -41,7 +43,7 @@ def main() -> NoReturn:
         status = 128 + signal.SIGPIPE
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
-    except SystemExit as stop:  # --help, a bad flag, or a follower that is done
+    except SystemExit as stop:  # --help, a bad flag, SIGTERM, or a follower that is done
         status = int(stop.code or 0)
 
     if place is not None and place.rank == 0:

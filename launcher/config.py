@@ -22,19 +22,29 @@ from models.errors import UserError
 _FOLDER = Path(__file__).resolve().parent.parent / "conf"
 
 
+class _PastHydra(BaseException):
+    """Carries a job's error. Hydra would catch an `Exception`, and print the whole command line before it."""
+
+
 def for_each_job(job: Callable[[Config], int]) -> int:
     """Run the command line's job, or with --multirun each of them, and give the worst status."""
     statuses = [0]
 
     @hydra.main(config_path=str(_FOLDER), config_name="config", version_base="1.3")
     def run(composed: DictConfig) -> None:
-        statuses.append(job(validate(Config, cast(dict, OmegaConf.to_container(composed, resolve=True)))))
+        try:
+            statuses.append(job(validate(Config, cast(dict, OmegaConf.to_container(composed, resolve=True)))))
+        except Exception as error:
+            raise _PastHydra(error) from None
 
     _register()
     sys.argv[1:] = protect(sys.argv[1:])
     os.environ["HYDRA_FULL_ERROR"] = "1"  # have Hydra raise, where it would print and exit
     try:
-        run()
+        try:
+            run()
+        except _PastHydra as carrier:
+            raise carrier.args[0] from None
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise _explain(error) from error
     return max(statuses)

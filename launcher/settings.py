@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
-from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -98,14 +97,9 @@ def unknown_key(key: str) -> UserError:
     return UserError(f"Unknown key {key!r}. " + (f"Did you mean {close[0]}?" if close else "--help lists the keys."))
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
 def validate(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     try:
-        return _adapter(kind).validate_python(values, extra="forbid")
+        return TypeAdapter(kind).validate_python(values, extra="forbid")
     except ValidationError as failure:
         error = failure.errors()[0]
     key = prefix + ".".join(map(str, error["loc"]))

@@ -29,6 +29,15 @@ def follow_unless_first() -> None:
         sys.exit(follow(given_world()))
 
 
+def expected_place(ranks: int) -> Place:
+    """Rank 0's place in the world that `open_world` will give, for a mapping that needs `ranks`."""
+    if (place := given_place()) is not None:
+        return place
+    if ranks > MOST_LOCAL_RANKS:
+        raise UserError(f"The mapping has {ranks} ranks, and at most {MOST_LOCAL_RANKS} start on one host. Lower it.")
+    return Place(0, ranks, 0, ranks)
+
+
 @contextmanager
 def open_world(size: int) -> Iterator[World]:
     if given_place() is not None:
@@ -64,8 +73,6 @@ def dismiss(world: World, status: int) -> None:
 @contextmanager
 def _local_world(size: int) -> Iterator[World]:
     """This process stays rank 0, so that it keeps the terminal and the exit status, or its caller's Python objects."""
-    if size > MOST_LOCAL_RANKS:
-        raise UserError(f"The mapping has {size} ranks, and at most {MOST_LOCAL_RANKS} start on one host. Lower it.")
     if dist.is_initialized():
         raise UserError("This process is already a rank of a torch.distributed job. Close the other engine first.")
     # Followers must import these very packages, and nothing from the working folder.

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 
 import torch.distributed as dist
@@ -21,6 +22,7 @@ def agent(meeting: str, count: str) -> int:
 
     def end_with_rank_0() -> None:
         os.read(0, 1)  # returns when rank 0 closes the pipe, or is killed
+        time.sleep(1)  # for torchrun to notice a follower that died first, and for the others to go by themselves
         os.kill(os.getpid(), signal.SIGTERM)
 
     logging.disable()  # torchrun's account of a failure is pages long, and numbers the ranks from 0

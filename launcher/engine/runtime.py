@@ -19,9 +19,8 @@ from models.families import family_of
 from models.sources.locate import locate
 from models.weights.parts import read_model
 from parallel import hardware
-from parallel.launch import open_world
+from parallel.launch import expected_place, open_world
 from parallel.pipeline import Pipeline
-from parallel.place import Place, given_place
 from parallel.plan import plan_mapping
 from parallel.rank import Job
 
@@ -36,8 +35,7 @@ class Runtime:
         family = family_of(header)
         self.tokenizer, self._vocabulary = Tokenizer(header.metadata), family.vocabulary
 
-        ranks = config.mapping.fewest_ranks
-        place, device = given_place() or Place(0, ranks, 0, ranks), hardware.device_type(config.device)
+        place, device = expected_place(config.mapping.fewest_ranks), hardware.device_type(config.device)
         mapping = plan_mapping(family, config.mapping, place.size, place.local_size if device == "cuda" else 1)
         if unread := header.metadata.unread_overrides():
             raise UserError(

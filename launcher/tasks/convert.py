@@ -2,6 +2,7 @@ from pathlib import Path
 
 from launcher.rows.writer import check_destination
 from launcher.settings import Config
+from models.convert import DEFAULT_QUANT
 from models.convert.writer import convert
 from models.errors import UserError
 from models.sources.locate import locate_safetensors
@@ -13,5 +14,5 @@ def run(config: Config) -> int:
     output = Path(config.output).expanduser()
     check_destination("output", output, config.overwrite)
     folder, tag = locate_safetensors(config.model)
-    convert(folder, output, config.convert.type or tag or "Q8_0")
+    convert(folder, output, config.convert.type or tag or DEFAULT_QUANT)
     return 0

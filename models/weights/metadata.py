@@ -55,7 +55,7 @@ class Metadata:
         value = self.values[self.prefix + key]
         if kind is float and type(value) is int:
             value = float(value)
-        if type(value) is not kind or (kind is float and not math.isfinite(value)):
+        if type(value) is not kind or (isinstance(value, float) and not math.isfinite(value)):
             raise self.error(key, f"should be a single {kind.__name__}, but is {reprlib.repr(value)}")
         return value
 

@@ -1,0 +1,41 @@
+import logging
+import os
+import signal
+import sys
+
+# Before torch loads: test processes run side by side, and spinning thread pools would starve each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import pytest
+
+from launcher import cli
+from tests.running import Finished
+from tests.zoo import Zoo
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    return Zoo((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "zoo")
+
+
+@pytest.fixture
+def ggufrun(monkeypatch, capsys, tmp_path):
+    """The command line, in this process and in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    for package in ("launcher", "parallel", "models"):
+        for attribute in ("handlers", "propagate", "level"):
+            logger = logging.getLogger(package)
+            monkeypatch.setattr(logger, attribute, getattr(logger, attribute))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["ggufrun", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return Finished(stop.value.code, *capsys.readouterr())
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield run
+    signal.signal(signal.SIGTERM, handler)

@@ -1,0 +1,32 @@
+"""Changed copies of GGUF files, read and written by the gguf package."""
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as QuantType
+
+
+class Editable:
+    def __init__(self, path):
+        reader = gguf.GGUFReader(path)
+        fields = [field for field in reader.fields.values() if not field.name.startswith("GGUF.")]
+        self.keys = {field.name: field.contents() for field in fields}
+        self.tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+        self.types = {tensor.name: tensor.tensor_type for tensor in reader.tensors}
+
+    def dequantize(self):
+        self.tensors = {name: gguf.dequantize(data, self.types[name]) for name, data in self.tensors.items()}
+        self.types = {}
+        return self
+
+    def save(self, path, tensors_a_part=0):
+        keys = dict(self.keys)
+        writer = gguf.GGUFWriter(path, keys.pop("general.architecture"), split_max_tensors=tensors_a_part)
+        for key, value in keys.items():
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        for name, data in self.tensors.items():
+            writer.add_tensor(name, np.ascontiguousarray(data), raw_dtype=self.types.get(name, QuantType.F32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path

@@ -1,0 +1,65 @@
+"""The tiny models as GGUF files, with transformers' answers. Each is built once, by whichever test needs it first."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+from launcher import convert
+
+# Long enough for several cache pages, and for latent attention to take its expanded form.
+TEXT = random.Random(0).choices(range(3, 290), k=90)
+PROMPT, NEW_TOKENS = TEXT[:13], 8
+EXACT = {"kernels": "reference", "dtype": "float32"}
+EXACT_TOLERANCE = 3e-4
+
+
+@dataclass
+class Specimen:
+    path: Path
+    logprobs: list[float]  # of TEXT
+    greedy: list[int]  # after PROMPT
+
+
+def oracle(model):
+    """A transformers model's log-probabilities for TEXT, and its greedy tokens after PROMPT."""
+    ids, tokens = torch.tensor(TEXT), list(PROMPT)
+    logprobs = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0].tolist()
+    for _ in range(NEW_TOKENS):
+        tokens.append(int(model(torch.tensor([tokens])).logits[0, -1].argmax()))
+    return logprobs, tokens[len(PROMPT) :]
+
+
+class Zoo:
+    def __init__(self, folder):
+        self.folder = folder
+        folder.mkdir(exist_ok=True)
+
+    def get(self, family, quant="F32"):
+        """The answers are those of the weights before they were quantized."""
+        source, path, answers = (self.folder / f"{family}{end}" for end in ("", f"-{quant}.gguf", ".json"))
+        with FileLock(self.folder / f"{family}.lock"):
+            if not answers.exists():
+                from tests import tiny  # transformers is slow to import
+
+                answers.write_text(json.dumps(oracle(tiny.build(family, source))))
+            if not path.exists():
+                convert(source, path, quant)
+        return Specimen(path, *json.loads(answers.read_text()))
+
+    def dequantized(self, family, quant):
+        """A quantized file, with the answers of the gguf package's float32 copy of its weights on one rank."""
+        from launcher import Engine
+        from tests.editing import Editable
+
+        path, twin = self.get(family, quant).path, self.folder / f"{family}-{quant}-twin.gguf"
+        with FileLock(self.folder / f"{family}.lock"):
+            if not twin.exists():
+                Editable(path).dequantize().save(twin)
+        with Engine(twin, threads=1, **EXACT) as engine:
+            [scored] = engine.score({"prompt_ids": TEXT})
+            [made] = engine.generate({"prompt_ids": PROMPT}, max_tokens=NEW_TOKENS, ignore_eos=True)
+        return Specimen(path, scored["logprobs"], made["token_ids"])
