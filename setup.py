@@ -16,7 +16,7 @@ class BuildKernels(build_ext):
         target = Path(self.get_ext_fullpath(ext.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         try:
-            kernels["build"](target)
+            kernels["build"](target, kernels["known_instruction_sets"]())
         except (OSError, subprocess.CalledProcessError) as error:
             raise CompileError(error) from error  # only a warning, since the extension is optional
 

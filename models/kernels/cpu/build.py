@@ -43,8 +43,14 @@ def source_hash() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))).hexdigest()
 
 
-def build(target: Path, instruction_sets: Sequence[InstructionSet] = INSTRUCTION_SETS) -> None:
-    """Build the library with the instruction sets that the compiler knows. Raises OSError or CalledProcessError."""
+def known_instruction_sets() -> list[InstructionSet]:
+    """Those that the compiler can emit. The CPU that runs them may not be this one."""
+    x86 = platform.machine() == "x86_64"
+    return [each for each in INSTRUCTION_SETS if not each.flags or (x86 and accepts(each.flags))]
+
+
+def build(target: Path, instruction_sets: Sequence[InstructionSet]) -> None:
+    """Raises OSError or CalledProcessError if there is no compiler that works."""
     with tempfile.TemporaryDirectory(dir=target.parent) as folder, ThreadPoolExecutor(os.cpu_count()) as pool:
         # On macOS a second OpenMP runtime beside torch's aborts the process.
         openmp = ["-fopenmp"] if platform.system() != "Darwin" and accepts(["-fopenmp"]) else []
@@ -55,9 +61,7 @@ def build(target: Path, instruction_sets: Sequence[InstructionSet] = INSTRUCTION
             _compile([*each.flags, *defines, "-c", str(SOURCES / "operations.c"), "-o", output])
             return output
 
-        x86 = platform.machine() == "x86_64"
-        known = [each for each in instruction_sets if each.name == "portable" or (x86 and accepts(each.flags))]
-        objects = pool.map(compile_operations, known)
+        objects = pool.map(compile_operations, instruction_sets)
         common = [f'-DSOURCE_HASH="{source_hash()}"', str(SOURCES / "tape.c"), str(SOURCES / "detect.c")]
         _compile([*openmp, *common, *objects, "-shared", "-lm", "-o", f"{folder}/library"])
         Path(folder, "library").replace(target)  # a process that has the old one loaded keeps it

@@ -3,9 +3,10 @@
 #include "quantized.h"
 
 enum {
-    BATCH = 256,              // tokens that share one unpacking
-    DEPTH = 16384 / BAND,     // columns unpacked at a time, so that they stay in the first-level cache
-    FLOAT_ROWS = 4, FLOAT_TOKENS = 3,
+    BATCH = 256,           // tokens that share one unpacking
+    DEPTH = 32768 / BAND,  // the most columns unpacked at a time
+    FLOAT_ROWS = 4,        // of a tile of float weights
+    FLOAT_TOKENS = 3,
 };
 
 typedef struct {
@@ -16,24 +17,27 @@ typedef struct {
 
 typedef struct {
     vf results[BATCH][PANELS];
-    vu unpacked[PANELS * DEPTH / 32 * 11];  // 11 vectors for 32 columns is the most that a format takes
+    vu unpacked[PANELS * DEPTH / 32 * 13];  // 32 columns take at most 8 + 2 scales + 1 of minima + 2 factors
 } BandScratch;
 
 // Fetch the `part`th of `parts` of the next band's rows, between the tiles of this one.
 INLINE void prefetch_part(Rows rows, int64_t bytes, int part, int parts) {
     for (int row = BAND * part / parts; row < BAND * (part + 1) / parts; row++) {
-        for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch(rows.data + (BAND + row) * rows.stride + i, 0, 2);
+        prefetch(rows.data + (BAND + row) * rows.stride, bytes);
     }
 }
 
 INLINE Rows panel_of(Rows rows, int panel) { return (Rows){rows.data + panel * LANES * rows.stride, rows.stride}; }
 
-static void multiply_quantized(const Quantized *type, Rows rows, const Table *table, int64_t columns, const Token *tokens,
-                               int count, BandScratch *scratch) {
+static void multiply_quantized(const Quantized *type, Rows rows, const Table *table, int64_t columns,
+                               const Token *tokens, int count, BandScratch *scratch) {
     const Format f = type->format;
-    const int64_t all = columns / f.block, step = DEPTH / f.block;
+    // Few tokens wait for memory, and short steps spread their prefetches more evenly.
+    const int64_t all = columns / f.block, step = least(DEPTH, 256 * ceil_div(count, 16)) / f.block;
     if (count == 1) {
-        for (int p = 0; p < PANELS; p++) scratch->results[0][p] = type->multiply_direct(panel_of(rows, p), table, all, tokens->x);
+        for (int p = 0; p < PANELS; p++) {
+            scratch->results[0][p] = type->multiply_direct(panel_of(rows, p), table, all, tokens->x);
+        }
         return;
     }
     memset(scratch->results, 0, count * sizeof *scratch->results);
@@ -48,7 +52,8 @@ static void multiply_quantized(const Quantized *type, Rows rows, const Table *ta
             const Word *x[TILE];
             for (int i = 0; i < width; i++) x[i] = (const Word *)tokens[t + i].x + first * rounded_size(f);
             prefetch_part(rows, blocks * f.bytes, call, calls);
-            (width == TILE ? type->multiply_tile : type->multiply_token)(scratch->unpacked, blocks, x, scratch->results + t);
+            MultiplyTile *multiply = width == TILE ? type->multiply_tile : type->multiply_token;
+            multiply(scratch->unpacked, blocks, x, scratch->results + t);
             t += width;
         }
     }
@@ -62,7 +67,7 @@ INLINE void multiply_float_tile(int type, int count, Rows rows, int64_t columns,
         UNROLL for (int t = 0; t < count; t++) x[t] = load(tokens[t].x, i);
         UNROLL for (int r = 0; r < FLOAT_ROWS; r++) {
             vf w = load_as(type, rows.data + r * rows.stride, i);
-            if (count == 1) __builtin_prefetch(rows.data + (FLOAT_ROWS + r) * rows.stride + i * float_bytes(type), 0, 2);
+            if (count == 1) prefetch(rows.data + (FLOAT_ROWS + r) * rows.stride + i * float_bytes(type), 1);
             UNROLL for (int t = 0; t < count; t++) sums[t][r] = multiply_add(w, x[t], sums[t][r]);
         }
     }
@@ -71,25 +76,27 @@ INLINE void multiply_float_tile(int type, int count, Rows rows, int64_t columns,
     }
 }
 
-INLINE void multiply_floats(int type, Rows rows, int64_t columns, const Token *tokens, int count, BandScratch *scratch) {
-    float *results = (float *)scratch->results;
-    for (int t = 0; t < count; t += count - t >= FLOAT_TOKENS ? FLOAT_TOKENS : 1) {
+INLINE void multiply_floats(int type, Rows rows, int64_t columns, const Token *tokens, int count, float *results) {
+    for (int t = 0, width; t < count; t += width) {
+        width = count - t >= FLOAT_TOKENS ? FLOAT_TOKENS : 1;
         for (int r = 0; r < BAND; r += FLOAT_ROWS) {
             Rows some = {rows.data + r * rows.stride, rows.stride};
-            if (count - t >= FLOAT_TOKENS) multiply_float_tile(type, FLOAT_TOKENS, some, columns, tokens + t, results + t * BAND + r);
-            else multiply_float_tile(type, 1, some, columns, tokens + t, results + t * BAND + r);
+            if (width == 1) multiply_float_tile(type, 1, some, columns, tokens + t, results + t * BAND + r);
+            else multiply_float_tile(type, FLOAT_TOKENS, some, columns, tokens + t, results + t * BAND + r);
         }
     }
     const int64_t whole = columns / LANES * LANES;
     for (int r = 0; whole < columns && r < BAND; r++) {
-        vf w = load_within(type, rows.data + r * rows.stride, whole, columns);
-        for (int t = 0; t < count; t++) results[t * BAND + r] += sum_lanes(w * load_within(F32, tokens[t].x, whole, columns));
+        vf rest = load_within(type, rows.data + r * rows.stride, whole, columns);
+        for (int t = 0; t < count; t++) {
+            results[t * BAND + r] += sum_lanes(rest * load_within(F32, tokens[t].x, whole, columns));
+        }
     }
 }
 
 // The products are left in `scratch->results`.
 static void multiply_band(int64_t type, Rows rows, const Table *table, int64_t columns, const Token *tokens, int count,
                           BandScratch *scratch) {
-    if (is_float(type)) FOR_FLOAT_TYPE(type, multiply_floats, rows, columns, tokens, count, scratch);
+    if (is_float(type)) FOR_FLOAT_TYPE(type, multiply_floats, rows, columns, tokens, count, (float *)scratch->results);
     else multiply_quantized(&QUANTIZED[type], rows, table, columns, tokens, count, scratch);
 }

@@ -26,14 +26,16 @@ static void expand_block(Format f, const vu *block, Matrix out) {
 static void expand_panel(int64_t type, Rows rows, const Table *table, int64_t first, int64_t count, Matrix out) {
     if (is_float(type)) {
         for (int r = 0; r < LANES; r++) {
-            FOR_FLOAT_TYPE(type, read_floats, row_of(out, r), rows.data + r * rows.stride + first * float_bytes(type), count);
+            const uint8_t *row = rows.data + r * rows.stride + first * float_bytes(type);
+            FOR_FLOAT_TYPE(type, read_floats, row_of(out, r), row, count);
         }
         return;
     }
     const Format f = QUANTIZED[type].format;
     vu block[unpacked_size(f)];
-    for (int64_t column = 0; column < count; column += f.block) {
-        QUANTIZED[type].unpack_panel((Rows){rows.data + (first + column) / f.block * f.bytes, rows.stride}, table, 1, block);
+    rows.data += first / f.block * f.bytes;
+    for (int64_t column = 0; column < count; column += f.block, rows.data += f.bytes) {
+        QUANTIZED[type].unpack_panel(rows, table, 1, block);
         expand_block(f, block, corner(out, 0, column));
     }
 }
@@ -52,7 +54,7 @@ OPERATION(embed) {
         int64_t row = *(int32_t *)at(&e->tokens, token, 0) - e->first;
         Matrix values = {(float *)thread->own, 0};  // every lane reads the same row, and writes it to the same place
         if (row < 0 || row >= e->weight.size[1]) memset(values.data, 0, size * sizeof(float));
-        else expand_panel(e->weight.type, (Rows){at(&e->weight, 0, row), 0}, (const Table *)e->table.data, 0, size, values);
+        else expand_panel(e->weight.type, (Rows){at(&e->weight, 0, row), 0}, table_of(&e->table), 0, size, values);
         memcpy(at(&e->out, token, 0), values.data, size * sizeof(float));
     }
     return true;
@@ -69,7 +71,8 @@ typedef struct {
     float sums[STRIP_TOKENS][STRIP + 16], weights[STRIP_ROWS][STRIP + 16];
 } StripScratch;
 
-static void multiply_strip(const TransposedProduct *p, int64_t head, int64_t column, int64_t token, StripScratch *scratch) {
+static void multiply_strip(const TransposedProduct *p, int64_t head, int64_t column, int64_t token,
+                           StripScratch *scratch) {
     const int64_t depth = p->weight.size[1], columns = least(STRIP, p->weight.size[2] - column);
     const int64_t tokens = least(STRIP_TOKENS, p->x.size[0] - token);
     Matrix sums = {*scratch->sums, STRIP + 16}, weights = {*scratch->weights, STRIP + 16};
@@ -79,7 +82,7 @@ static void multiply_strip(const TransposedProduct *p, int64_t head, int64_t col
         int64_t count = least(STRIP_ROWS, depth - first);
         for (int64_t row = 0; row < count; row += LANES) {
             Rows rows = whole_rows(&p->weight, head, first + row, LANES, (uint8_t *)(scratch + 1));
-            expand_panel(p->weight.type, rows, (const Table *)p->table.data, column, columns, corner(weights, row, 0));
+            expand_panel(p->weight.type, rows, table_of(&p->table), column, columns, corner(weights, row, 0));
         }
         gemm(sums, corner(x, 0, first), weights, tokens, columns, count, true);
     }

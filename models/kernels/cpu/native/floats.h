@@ -58,7 +58,9 @@ INLINE void store_within(int type, void *row, int64_t i, int64_t length, vf v) {
 
 // `out` has room for whole vectors.
 INLINE void read_floats(int type, float *out, const void *row, int64_t length) {
-    for (int64_t i = 0; i < length; i += LANES) store(out, i, load_within(type, row, i, length));
+    int64_t i = 0;
+    for (; i + LANES <= length; i += LANES) store(out, i, load_as(type, row, i));
+    if (i < length) store(out, i, load_within(type, row, i, length));
 }
 
 INLINE void write_floats(int type, void *row, const float *values, int64_t length) {

@@ -74,17 +74,19 @@ INLINE void round_block(Format f, const float *x, Word *out) {
 // The steps of a block's product with one token. Integer sums are exact and every loop ends a block with
 // `add_block`, so a token's result does not depend on which loop computed it.
 
-INLINE vu start_run(Format f, const Word *x, int run) { return splat(offset_of(f) ? x[starts_at(f) + run] : 0); }
+INLINE vsums start_run(Format f, const Word *x, int run) {
+    return (vsums)splat(offset_of(f) ? x[starts_at(f) + run] : 0);
+}
 
-INLINE vu add_values(Format f, vu sums, vu values, vu x) {
+INLINE vsums add_values(Format f, vsums sums, vu values, vu x) {
     return run_of(f) == SIGNED ? dot_signed_bytes(values, x) : dot_bytes(sums, values, x);
 }
 
 INLINE vu prepare_scale(vu scale) { return VNNI ? scale : both_halves(scale); }
 
-INLINE vi add_run(Format f, vi total, vu sums, vu prepared_scale) {
-    if (VNNI) return total + (vi)(groups_of(f) > 1 ? sums * prepared_scale : sums);
-    return total + dot_halves(sums, groups_of(f) > 1 ? prepared_scale : splat(0x00010001));
+INLINE vi add_run(Format f, vi total, vsums sums, vu prepared_scale) {
+    if (VNNI) return total + (vi)(groups_of(f) > 1 ? (vu)sums * prepared_scale : (vu)sums);
+    return total + dot_halves((vu)sums, groups_of(f) > 1 ? prepared_scale : splat(0x00010001));
 }
 
 INLINE vi add_minima(Format f, vi total, vu pair, const Word *x, int index) {

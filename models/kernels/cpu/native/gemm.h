@@ -1,4 +1,4 @@
-// The product of two small float matrices in scratch. Each result is summed in the order of `depth`, whatever the sizes.
+// The product of two small float matrices. Each result is summed in the order of `depth`, whatever the sizes.
 #pragma once
 #include "floats.h"
 
@@ -20,7 +20,8 @@ INLINE void gemm_tile(int rows, Matrix c, Matrix a, Matrix b, int64_t depth, boo
     for (int64_t k = 0; k < depth; k++) {
         vf columns[2] = {load(row_of(b, k), 0), load(row_of(b, k), LANES)};
         UNROLL for (int r = 0; r < rows; r++) {
-            UNROLL for (int v = 0; v < 2; v++) sums[r][v] = multiply_add(splat_float(row_of(a, r)[k]), columns[v], sums[r][v]);
+            vf factor = splat_float(row_of(a, r)[k]);
+            UNROLL for (int v = 0; v < 2; v++) sums[r][v] = multiply_add(factor, columns[v], sums[r][v]);
         }
     }
     UNROLL for (int r = 0; r < rows; r++) {
@@ -36,7 +37,8 @@ static void gemm(Matrix c, Matrix a, Matrix b, int64_t rows, int64_t columns, in
             int64_t left = rows - row;
             count = left <= GEMM_ROWS ? left : least(GEMM_ROWS, (left + 1) / 2);
             UNROLL for (int size = 1; size <= GEMM_ROWS; size++) {
-                if (size == count) gemm_tile(size, corner(c, row, column), corner(a, row, 0), corner(b, 0, column), depth, add);
+                if (size != count) continue;
+                gemm_tile(size, corner(c, row, column), corner(a, row, 0), corner(b, 0, column), depth, add);
             }
         }
     }

@@ -89,7 +89,8 @@ static void prepare_token(const Product *p, const Plan *plan, int64_t token) {
         type->round_row(at(&p->x, token, s), p->x.size[2] / type->format.block, (Word *)rounded_input(plan, token, s));
     }
     for (int64_t s = 0; s < (p->shares.data ? 1 : p->x.size[1]); s++) {
-        if (p->shares.data || matrix_of(p, token, s) < 0) memset(at(&p->out, token, s), 0, p->out.size[2] * sizeof(float));
+        bool overwritten = !p->shares.data && matrix_of(p, token, s) >= 0;
+        if (!overwritten) memset(at(&p->out, token, s), 0, p->out.size[2] * sizeof(float));
     }
 }
 
@@ -100,7 +101,7 @@ static void run_band(Thread *thread, const Product *p, const Job *job, int64_t f
     for (int64_t done = 0; done < job->count; done += BATCH) {
         const Token *tokens = job->tokens + done;
         int count = least(BATCH, job->count - done);
-        multiply_band(p->weight.type, rows, (const Table *)p->table.data, p->weight.size[2], tokens, count, scratch);
+        multiply_band(p->weight.type, rows, table_of(&p->table), p->weight.size[2], tokens, count, scratch);
         for (int t = 0; t < count; t++) {
             for (int64_t i = first_row, panel = 0; i < stop; i += LANES, panel++) {
                 vf result = scratch->results[t][panel];

@@ -5,28 +5,28 @@
 #include "types_nibble.h"
 
 //    type, GGUF number, block, bytes, group, run, offset, minima
-#define TYPES(X)                                 \
-    X(Q4_0, 2, 32, 18, 32, 32, 8, false)         \
-    X(Q4_1, 3, 32, 20, 32, 32, 0, true)          \
-    X(Q5_0, 6, 32, 22, 32, 32, 16, false)        \
-    X(Q5_1, 7, 32, 24, 32, 16, 0, true)          \
-    X(Q8_0, 8, 32, 34, 32, SIGNED, 0, false)     \
-    X(Q2_K, 10, 256, 84, 16, 16, 0, true)        \
-    X(Q3_K, 11, 256, 110, 16, 16, 4, false)      \
-    X(Q4_K, 12, 256, 144, 32, 32, 0, true)       \
-    X(Q5_K, 13, 256, 176, 32, 16, 0, true)       \
-    X(Q6_K, 14, 256, 210, 16, 16, 32, false)     \
-    X(IQ2_XXS, 16, 256, 66, 32, 8, 64, false)    \
-    X(IQ2_XS, 17, 256, 74, 16, 8, 64, false)     \
-    X(IQ3_XXS, 18, 256, 98, 32, 8, 64, false)    \
-    X(IQ1_S, 19, 256, 50, 32, 32, 0, true)       \
-    X(IQ4_NL, 20, 32, 18, 32, SIGNED, 0, false)  \
-    X(IQ3_S, 21, 256, 110, 32, 32, 64, false)    \
-    X(IQ2_S, 22, 256, 82, 16, 8, 64, false)      \
+#define TYPES(X)                                  \
+    X(Q4_0, 2, 32, 18, 32, 32, 8, false)          \
+    X(Q4_1, 3, 32, 20, 32, 32, 0, true)           \
+    X(Q5_0, 6, 32, 22, 32, 32, 16, false)         \
+    X(Q5_1, 7, 32, 24, 32, 16, 0, true)           \
+    X(Q8_0, 8, 32, 34, 32, SIGNED, 0, false)      \
+    X(Q2_K, 10, 256, 84, 16, 16, 0, true)         \
+    X(Q3_K, 11, 256, 110, 16, 16, 4, false)       \
+    X(Q4_K, 12, 256, 144, 32, 32, 0, true)        \
+    X(Q5_K, 13, 256, 176, 32, 16, 0, true)        \
+    X(Q6_K, 14, 256, 210, 16, 16, 32, false)      \
+    X(IQ2_XXS, 16, 256, 66, 32, 8, 64, false)     \
+    X(IQ2_XS, 17, 256, 74, 16, 8, 64, false)      \
+    X(IQ3_XXS, 18, 256, 98, 32, 8, 64, false)     \
+    X(IQ1_S, 19, 256, 50, 32, 32, 0, true)        \
+    X(IQ4_NL, 20, 32, 18, 32, SIGNED, 0, false)   \
+    X(IQ3_S, 21, 256, 110, 32, 32, 64, false)     \
+    X(IQ2_S, 22, 256, 82, 16, 8, 64, false)       \
     X(IQ4_XS, 23, 256, 136, 32, SIGNED, 0, false) \
-    X(IQ1_M, 29, 256, 56, 16, 16, 9, false)      \
-    X(TQ1_0, 34, 256, 54, 16, 16, 1, false)      \
-    X(TQ2_0, 35, 256, 66, 32, 32, 1, false)      \
+    X(IQ1_M, 29, 256, 56, 16, 16, 9, false)       \
+    X(TQ1_0, 34, 256, 54, 16, 16, 1, false)       \
+    X(TQ2_0, 35, 256, 66, 32, 32, 1, false)       \
     X(MXFP4, 39, 32, 17, 32, 32, 64, false)
 
 enum {
@@ -47,7 +47,7 @@ INLINE vf multiply_direct(Format f, Unpack *unpack, Rows rows, const Table *tabl
     // The hardware cannot follow LANES short rows at once, so fetch the next panel in the order that it lies in.
     const uint8_t *ahead = rows.data + LANES * rows.stride;
     for (int64_t b = 0, column = 0; b < blocks; b++, rows.data += f.bytes, sink.x += rounded_size(f)) {
-        for (int i = 0; i < LANES * f.bytes; i += LINE) __builtin_prefetch(ahead + column * f.bytes + i, 0, 2);
+        prefetch(ahead + column * f.bytes, LANES * f.bytes);
         for (column += LANES; column >= blocks; column -= blocks) ahead += rows.stride;
         sink.total = sink.minima = (vi){0};
         unpack(rows, table, &sink);
@@ -71,15 +71,22 @@ INLINE void multiply_tile(Format f, int tokens, const vu *band, int64_t blocks, 
     const Word *x[TILE];
     UNROLL for (int t = 0; t < tokens; t++) x[t] = inputs[t];
     for (int64_t b = 0; b < blocks; b++, band += PANELS * size) {
-        vi totals[TILE][PANELS];
+        vi storage[TILE][PANELS], (*totals)[PANELS] = storage;
+        // AVX2 has no registers left for the totals. Hiding where they are keeps the compiler from trying.
+        if (LANES == 8 && tokens > 1 && f.block > run_of(f) && run > 1) __asm__("" : "+r"(totals));
         EACH_SUM(t, p) totals[t][p] = (vi){0};
         for (int64_t g = 0; g < groups_of(f); g++) {
             UNROLL for (int r = 0; r < runs; r++) {
-                vu sums[TILE][PANELS];
+                vsums sums[TILE][PANELS];
                 EACH_SUM(t, p) sums[t][p] = start_run(f, x[t] + g * runs, r);
                 UNROLL for (int i = 0; i < run; i++) {
                     int64_t v = (g * runs + r) * run + i;
-                    EACH_SUM(t, p) sums[t][p] = add_values(f, sums[t][p], band[p * size + v], splat(x[t][v]));
+                    vu values[PANELS];
+                    UNROLL for (int p = 0; p < PANELS; p++) {
+                        values[p] = band[p * size + v];
+                        PIN(values[p]);
+                    }
+                    EACH_SUM(t, p) sums[t][p] = add_values(f, sums[t][p], values[p], splat(x[t][v]));
                 }
                 EACH_SUM(t, p) totals[t][p] = add_run(f, totals[t][p], sums[t][p], band[p * size + scales_at(f) + g]);
             }
@@ -87,10 +94,13 @@ INLINE void multiply_tile(Format f, int tokens, const vu *band, int64_t blocks, 
         EACH_SUM(t, p) {
             const vu *block = band + p * size;
             vi minima = {0};
-            UNROLL for (int i = 0; i < pairs_of(f); i++) minima = add_minima(f, minima, block[minima_at(f) + i], x[t], i);
+            UNROLL for (int i = 0; i < pairs_of(f); i++) {
+                minima = add_minima(f, minima, block[minima_at(f) + i], x[t], i);
+            }
             results[t][p] = add_block(f, results[t][p], totals[t][p], minima, (const vf *)block + factors_at(f), x[t]);
         }
         UNROLL for (int t = 0; t < tokens; t++) x[t] += rounded_size(f);
+        __asm__("" ::: "memory");  // the results stay in memory too
     }
 }
 

@@ -67,7 +67,8 @@ OPERATION(route) {
         float *shares = at(&r->shares, token, 0), sum = 0;
         rank_best(ranking, experts, used, chosen);
         for (int64_t i = 0; i < used; i++) sum += scores[chosen[i]];
-        for (int64_t i = 0; i < used; i++) shares[i] = scores[chosen[i]] / (r->normalize ? sum + 1e-20f : 1) * (float)r->scale;
+        float divisor = r->normalize ? sum + 1e-20f : 1;
+        for (int64_t i = 0; i < used; i++) shares[i] = scores[chosen[i]] / divisor * (float)r->scale;
     }
     return true;
 }

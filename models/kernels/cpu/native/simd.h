@@ -4,7 +4,6 @@
 
 #include "tape.h"
 
-#define UNROLL _Pragma("GCC unroll 16")
 #define VECTOR(type, bytes) type __attribute__((vector_size(bytes)))
 
 typedef VECTOR(float, 4 * LANES) vf;
@@ -13,6 +12,11 @@ typedef VECTOR(uint32_t, 4 * LANES) vu;
 typedef VECTOR(uint16_t, 4 * LANES) vpairs;  // two 16-bit numbers a lane
 typedef VECTOR(uint16_t, 2 * LANES) vh;      // one 16-bit number a lane
 typedef VECTOR(float, 16) quad;
+#if VNNI
+typedef vu vsums;  // of products of bytes
+#else
+typedef vpairs vsums;
+#endif
 
 INLINE vu splat(uint32_t value) { return value + (vu){0}; }
 INLINE vf splat_float(float value) { return value - (vf){0}; }
@@ -24,6 +28,9 @@ INLINE vu field(vu v, int shift, int count) { return v >> shift & ((1u << count)
 // The same of each byte.
 INLINE vu byte_fields(vu v, int shift, int count) { return v >> shift & ((1u << count) - 1) * 0x01010101u; }
 INLINE vi signed_field(vu v, int shift, int count) { return (vi)(v << (32 - shift - count)) >> (32 - count); }
+INLINE vu byte_of(const vu *words, int i) { return field(words[i / 4], i % 4 * 8, 8); }
+// Shift each lane so that bit `from` comes to `to`.
+INLINE vu move_bits(vu v, int from, int to) { return from < to ? v << (to - from) : v >> (from - to); }
 
 #if LANES == 4
 #include "simd_portable.h"

@@ -1,6 +1,9 @@
 // The primitives in plain vector extensions, for any little-endian CPU. Their comments hold for every instruction set.
 #pragma once
 
+// Have the value in a register here. Left alone, compilers reorder a tile's steps until they run out of registers.
+#define PIN(vector)
+
 typedef VECTOR(int16_t, 16) vshorts;
 typedef VECTOR(uint8_t, 16) vbytes;
 
@@ -17,7 +20,9 @@ INLINE void transpose_quads(vu v[4]) {
     UNROLL for (int i = 0; i < 4; i++) v[i] = (vu){a[i], b[i], c[i], d[i]};
 }
 
-INLINE vu gather(const uint32_t *table, vu i) { return (vu){table[i[0]], table[i[1]], table[i[2]], table[i[3]]}; }
+INLINE vu gather(const uint32_t *table, const uint32_t *i) {
+    return (vu){table[i[0]], table[i[1]], table[i[2]], table[i[3]]};
+}
 
 // Replace each byte, which is below 16, by that entry of the table.
 INLINE vu look_up(const uint8_t table[16], vu codes) {
@@ -42,12 +47,12 @@ INLINE vpairs odd_signed(vu v) { return (vpairs)((vshorts)v >> 8); }
 
 // Add the products of unsigned bytes `w` and signed bytes `x`: two to each half of a lane, which may wrap around,
 // or with VNNI all four to the lane.
-INLINE vu dot_bytes(vu sums, vu w, vu x) {
-    return (vu)((vpairs)sums + ((vpairs)w & 255) * even_signed(x) + ((vpairs)w >> 8) * odd_signed(x));
+INLINE vsums dot_bytes(vsums sums, vu w, vu x) {
+    return sums + ((vpairs)w & 255) * even_signed(x) + ((vpairs)w >> 8) * odd_signed(x);
 }
 
 // The products of signed bytes, two in each half of a lane. No byte of `x` is -128.
-INLINE vu dot_signed_bytes(vu w, vu x) { return (vu)(even_signed(w) * even_signed(x) + odd_signed(w) * odd_signed(x)); }
+INLINE vsums dot_signed_bytes(vu w, vu x) { return even_signed(w) * even_signed(x) + odd_signed(w) * odd_signed(x); }
 
 INLINE vf multiply_add(vf a, vf b, vf c) { return a * b + c; }
 INLINE vf max_floats(vf a, vf b) { return choose(a > b, a, b); }  // b if either is NaN

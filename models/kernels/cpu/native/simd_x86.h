@@ -1,13 +1,15 @@
 // The primitives for AVX2 (8 lanes) and AVX-512 (16 lanes). simd_portable.h says what each one does.
 #pragma once
-#ifndef EMULATED
+#ifndef EMULATED  // the tests put SIMDe in their place
 #include <immintrin.h>
+#define PIN(vector) __asm__ volatile("" : "+v"(vector))
 #endif
 
 INLINE __m128i load_16(const void *data) { return _mm_loadu_si128((const __m128i *)data); }
 
 INLINE __m256i load_two_quads(const uint8_t *data, int64_t stride) {
-    return _mm256_inserti128_si256(_mm256_castsi128_si256(load_16(data)), load_16(data + stride), 1);
+    __m256i high = _mm256_broadcastsi128_si256(load_16(data + stride));
+    return _mm256_blend_epi32(_mm256_castsi128_si256(load_16(data)), high, 0xf0);
 }
 
 // Loads and blends beat the gather instruction on AMD, and on Intel with the microcode against Downfall.
@@ -24,7 +26,7 @@ typedef __m256 xf;
 typedef __m128i xh;
 
 INLINE vu load_quads(const uint8_t *data, int64_t stride) { return (vu)load_two_quads(data, stride); }
-INLINE vu gather_stored(const uint32_t *table, const uint32_t *index) { return (vu)gather_eight(table, index); }
+INLINE vu gather(const uint32_t *table, const uint32_t *index) { return (vu)gather_eight(table, index); }
 INLINE xi repeat_16(const void *data) { return _mm256_broadcastsi128_si256(load_16(data)); }
 INLINE xi with_signs_of(xi w, xi x) { return _mm256_sign_epi8(x, w); }
 INLINE xi max_quads(xi v) { return _mm256_max_epi32(v, _mm256_permute2x128_si256(v, v, 1)); }
@@ -50,12 +52,12 @@ INLINE vu load_quads(const uint8_t *data, int64_t stride) {
     return join(load_two_quads(data, stride), load_two_quads(data + 2 * stride, stride));
 }
 
-INLINE vu gather_stored(const uint32_t *table, const uint32_t *index) {
+INLINE vu gather(const uint32_t *table, const uint32_t *index) {
     return join(gather_eight(table, index), gather_eight(table, index + 8));
 }
 
 INLINE xi repeat_16(const void *data) { return _mm512_broadcast_i32x4(load_16(data)); }
-INLINE xi with_signs_of(xi w, xi x) { return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), _mm512_setzero_si512(), x); }
+INLINE xi with_signs_of(xi w, xi x) { return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask(w), (xi)splat(0), x); }
 
 INLINE xi max_quads(xi v) {
     v = _mm512_max_epi32(v, _mm512_shuffle_i32x4(v, v, 0x4e));
@@ -77,11 +79,6 @@ INLINE void transpose_quads(vu v[4]) {
     v[2] = (vu)X86(unpacklo_epi64)(c, d), v[3] = (vu)X86(unpackhi_epi64)(c, d);
 }
 
-INLINE vu gather(const uint32_t *table, vu index) {
-    __asm__("" : "+m"(index));  // reading the indices back from memory is cheaper than extracting them
-    return gather_stored(table, (const uint32_t *)&index);
-}
-
 INLINE vu look_up(const uint8_t table[16], vu codes) { return (vu)X86(shuffle_epi8)(repeat_16(table), (xi)codes); }
 
 // Byte i of each lane becomes the lane's byte that byte i of `order` names.
@@ -98,30 +95,31 @@ INLINE vu spread_bits(vu v, int nibble) {
 INLINE vu both_halves(vu v) { return shuffle_in_lanes(v, 0x01000100); }
 INLINE vi dot_halves(vu a, vu b) { return (vi)X86(madd_epi16)((xi)a, (xi)b); }
 
-INLINE vu dot_bytes(vu sums, vu w, vu x) {
+INLINE vsums dot_bytes(vsums sums, vu w, vu x) {
 #if VNNI && LANES == 8
     sums = (vu)_mm256_dpbusd_avx_epi32((xi)sums, (xi)w, (xi)x);
 #elif VNNI
     sums = (vu)_mm512_dpbusd_epi32((xi)sums, (xi)w, (xi)x);
 #else
-    sums = (vu)X86(add_epi16)((xi)sums, X86(maddubs_epi16)((xi)w, (xi)x));
+    sums += (vsums)X86(maddubs_epi16)((xi)w, (xi)x);
 #endif
-#ifndef EMULATED
-    __asm__ volatile("" : "+v"(sums));  // or the compiler reorders a tile's sums, and runs out of registers
-#endif
+    PIN(sums);
     return sums;
 }
 
-INLINE vu dot_signed_bytes(vu w, vu x) { return (vu)X86(maddubs_epi16)(X86(abs_epi8)((xi)w), with_signs_of((xi)w, (xi)x)); }
+INLINE vsums dot_signed_bytes(vu w, vu x) {
+    return (vsums)X86(maddubs_epi16)(X86(abs_epi8)((xi)w), with_signs_of((xi)w, (xi)x));
+}
 
 INLINE vf multiply_add(vf a, vf b, vf c) { return (vf)X86(fmadd_ps)((xf)a, (xf)b, (xf)c); }
 INLINE vf max_floats(vf a, vf b) { return (vf)X86(max_ps)((xf)a, (xf)b); }
 INLINE vi max_ints(vi a, vi b) { return (vi)X86(max_epi32)((xi)a, (xi)b); }
 
 INLINE vi max_lanes(vi v) {
+    static const uint32_t turns[6] = {0x03020100, 0x07060504, 0x0b0a0908, 0x0f0e0d0c, 0x03020100, 0x07060504};
     xi most = max_quads((xi)v);
-    most = X86(max_epi32)(most, X86(alignr_epi8)(most, most, 8));
-    return (vi)X86(max_epi32)(most, X86(alignr_epi8)(most, most, 4));
+    UNROLL for (int i = 1; i <= 2; i++) most = X86(max_epi32)(most, X86(shuffle_epi8)(most, repeat_16(turns + i)));
+    return (vi)most;
 }
 
 INLINE vu widen(vh v) { return (vu)X86(cvtepu16_epi32)((xh)v); }

@@ -8,6 +8,8 @@ typedef struct {
     uint32_t grid[];
 } Table;
 
+INLINE const Table *table_of(const View *view) { return (const Table *)view->data; }
+
 // `format` and `direct` are constants wherever a sink is used, so only one branch of each function remains.
 typedef struct {
     Format format;
@@ -26,7 +28,7 @@ INLINE void put_group(Sink *sink, int group, const vu *values, vu scale) {
     scale = prepare_scale(scale);
     if (sink->direct) {
         UNROLL for (int r = 0; r < vectors / run; r++) {
-            vu sums = start_run(f, sink->x, group * (vectors / run) + r);
+            vsums sums = start_run(f, sink->x, group * (vectors / run) + r);
             UNROLL for (int i = 0; i < run; i++) {
                 sums = add_values(f, sums, values[r * run + i] ^ flip, splat(sink->x[group * vectors + r * run + i]));
             }

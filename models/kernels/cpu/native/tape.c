@@ -46,22 +46,25 @@ bool reserve(Thread *thread, int64_t shared, int64_t own) {
 
 // A thread walks its own run of items, so that it reads memory in order, and then helps its neighbours.
 int64_t claim(Thread *thread, int64_t count) {
-    for (; thread->victim < least(VICTIMS, thread->count); thread->victim++) {
-        int owner = (thread->index + thread->victim) % thread->count;
-        int64_t start = ceil_div(count * owner, thread->count), stop = ceil_div(count * (owner + 1), thread->count);
-        if (stop - start <= (thread->victim > 0)) continue;  // a lone item is left to its owner
-        Counter *taken = &thread->team->taken[owner][thread->phase & 1];
-        int64_t item = start + atomic_fetch_add_explicit(&taken->value, 1, memory_order_relaxed);
-        if (item < stop) return item;
+    for (;;) {
+        if (thread->start < thread->stop) {
+            int64_t item = thread->start + atomic_fetch_add_explicit(thread->taken, 1, memory_order_relaxed);
+            if (item < thread->stop) return item;
+        }
+        if (thread->victims == least(VICTIMS, thread->count)) return -1;
+        int owner = (thread->index + thread->victims++) % thread->count;
+        thread->taken = &thread->team->taken[owner][thread->phase & 1].value;
+        thread->start = ceil_div(count * owner, thread->count);
+        thread->stop = ceil_div(count * (owner + 1), thread->count);
+        if (owner != thread->index && thread->stop - thread->start == 1) thread->stop = 0;  // not worth a cache miss
     }
-    return -1;
 }
 
 // OpenMP's own barrier makes a system call each time, and a decode step passes hundreds.
 void barrier(Thread *thread) {
     Team *team = thread->team;
     int phase = ++thread->phase;
-    thread->victim = 0;
+    thread->victims = thread->start = thread->stop = 0;
     atomic_store_explicit(&team->taken[thread->index][phase & 1].value, 0, memory_order_relaxed);
     if (atomic_fetch_add(&team->arrived.value, 1) + 1 == (int64_t)phase * thread->count) {
         atomic_store_explicit(&team->phase.value, phase, memory_order_release);

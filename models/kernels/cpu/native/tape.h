@@ -6,8 +6,13 @@
 #include <stdint.h>
 
 #define EXPORT __attribute__((visibility("default")))
-#define INLINE static inline __attribute__((always_inline))
 #define LINE 64  // bytes of a cache line
+
+// Loops are written once, and specialized by inlining them with constant arguments.
+#ifndef EMULATED
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 enum { F32 = 0, F16 = 1, BF16 = 30 };  // GGUF's type numbers
 
@@ -25,14 +30,21 @@ INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
+// Into the second-level cache. The address need not be valid.
+INLINE void prefetch(const uint8_t *data, int64_t bytes) {
+    for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch(data + i, 0, 2);
+}
+
 typedef struct Team Team;
 
 // One thread's place in its team.
 typedef struct {
     Team *team;
     int index, count;
-    int phase;   // barriers passed
-    int victim;  // whose items it takes now, counted from its own
+    int phase;                   // barriers passed
+    int victims;                 // threads whose items it has turned to since then, itself first
+    atomic_int_fast64_t *taken;  // how many of the last one's items are gone
+    int64_t start, stop;         // and which they are
     uint8_t *shared, *own;
 } Thread;
 

@@ -1,11 +1,21 @@
 // The types whose values are points of a grid. A point is one word of codes: four in its bytes, or eight in the low
 // and then the high nibbles of its bytes.
+//
+// A type first stores all the indices of its block. Reading them back one by one is cheaper than taking them out of
+// vectors, but only once the stores are some way behind.
 #pragma once
 #include "sink.h"
 
-INLINE void point_of_eight(const Table *table, vu index, vu codes[2]) {
-    vu point = gather(table->grid, index);
-    codes[0] = byte_fields(point, 0, 4), codes[1] = byte_fields(point, 4, 4);
+// The codes of `count` values.
+INLINE void points_of_four(const Table *table, const vu *indices, int count, vu *codes) {
+    UNROLL for (int i = 0; i < count / 4; i++) codes[i] = gather(table->grid, (const uint32_t *)(indices + i));
+}
+
+INLINE void points_of_eight(const Table *table, const vu *indices, int count, vu *codes) {
+    UNROLL for (int i = 0; i < count / 8; i++) {
+        vu point = gather(table->grid, (const uint32_t *)(indices + i));
+        codes[2 * i] = byte_fields(point, 0, 4), codes[2 * i + 1] = byte_fields(point, 4, 4);
+    }
 }
 
 // Turn 32 codes and a word of their signs into values. The upper 8 levels are the negatives of the lower 8.
@@ -36,26 +46,27 @@ INLINE void put_two_groups(Sink *sink, int pair, const vu values[8], const vu *s
 }
 
 UNPACK(IQ2_XXS) {
-    vu words[16], codes[8];
+    vu words[16], indices[8][4], codes[8];
     load_words(rows, 2, 16, words);
     for (int g = 0; g < 8; g++) {
-        UNROLL for (int i = 0; i < 4; i++) point_of_eight(table, field(words[2 * g], 8 * i, 8), codes + 2 * i);
+        UNROLL for (int i = 0; i < 4; i++) indices[g][i] = byte_of(words + 2 * g, i);
+    }
+    for (int g = 0; g < 8; g++) {
+        points_of_eight(table, indices[g], 32, codes);
         put_xxs_group(table, sink, g, codes, words[2 * g + 1]);
     }
     put_factor(sink, low_f16(word_from(rows, 0)) * 0.125f);
 }
 
 UNPACK(IQ2_XS) {
-    vu words[16], tail[4], codes[8];
+    vu words[16], tail[4], indices[32], codes[8];  // 16 bits a point: its index, then seven signs
     load_words(rows, 2, 16, words);
     load_words(rows, 58, 4, tail);
+    for (int i = 0; i < 16; i++) indices[2 * i] = field(words[i], 0, 9), indices[2 * i + 1] = field(words[i], 16, 9);
     for (int pair = 0; pair < 8; pair++) {
         vu signs = {0};
-        UNROLL for (int i = 0; i < 4; i++) {
-            vu word = words[2 * pair + i / 2];
-            point_of_eight(table, field(word, i % 2 * 16, 9), codes + 2 * i);
-            signs |= field(word, i % 2 * 16 + 9, 7) << 8 * i;
-        }
+        UNROLL for (int i = 0; i < 4; i++) signs |= field(words[2 * pair + i / 2], i % 2 * 16 + 9, 7) << 8 * i;
+        points_of_eight(table, indices + 4 * pair, 32, codes);
         apply_signs(table, with_parity(signs), codes);
         put_two_groups(sink, pair, codes, tail + 2);
     }
@@ -63,13 +74,14 @@ UNPACK(IQ2_XS) {
 }
 
 UNPACK(IQ2_S) {
-    vu words[20], codes[8];  // 8 of indices, 8 of signs, 2 of the indices' high bits, 2 of scales
+    vu words[20], indices[8][4], codes[8];  // 8 words of indices, 8 of signs, 2 of the indices' high bits, 2 of scales
     load_words(rows, 2, 20, words);
     for (int pair = 0; pair < 8; pair++) {
-        vu high = words[16 + pair / 4] >> pair % 4 * 8;
-        UNROLL for (int i = 0; i < 4; i++) {
-            point_of_eight(table, field(words[pair], 8 * i, 8) | field(high, 2 * i, 2) << 8, codes + 2 * i);
-        }
+        vu high = byte_of(words + 16, pair);
+        UNROLL for (int i = 0; i < 4; i++) indices[pair][i] = byte_of(words + pair, i) | field(high, 2 * i, 2) << 8;
+    }
+    for (int pair = 0; pair < 8; pair++) {
+        points_of_eight(table, indices[pair], 32, codes);
         apply_signs(table, words[8 + pair], codes);
         put_two_groups(sink, pair, codes, words + 18);
     }
@@ -77,24 +89,28 @@ UNPACK(IQ2_S) {
 }
 
 UNPACK(IQ3_XXS) {
-    vu words[24], codes[8];
+    vu words[24], indices[8][8], codes[8];
     load_words(rows, 2, 24, words);
     for (int g = 0; g < 8; g++) {
-        UNROLL for (int i = 0; i < 8; i++) codes[i] = gather(table->grid, field(words[2 * g + i / 4], i % 4 * 8, 8));
+        UNROLL for (int i = 0; i < 8; i++) indices[g][i] = byte_of(words + 2 * g, i);
+    }
+    for (int g = 0; g < 8; g++) {
+        points_of_four(table, indices[g], 32, codes);
         put_xxs_group(table, sink, g, codes, words[16 + g]);
     }
     put_factor(sink, low_f16(word_from(rows, 0)) * 0.25f);
 }
 
 UNPACK(IQ3_S) {
-    vu words[27], codes[8];  // 16 of indices, 2 of their ninth bits, 8 of signs, 1 of scales
+    vu words[27], indices[8][8], codes[8];  // 16 words of indices, 2 of their ninth bits, 8 of signs, 1 of scales
     load_words(rows, 2, 24, words);
     load_words(rows, 94, 4, words + 23);
     for (int g = 0; g < 8; g++) {
-        vu ninth = words[16 + g / 4] >> g % 4 * 8;
-        UNROLL for (int i = 0; i < 8; i++) {
-            codes[i] = gather(table->grid, field(words[2 * g + i / 4], i % 4 * 8, 8) | field(ninth, i, 1) << 8);
-        }
+        vu ninth = byte_of(words + 16, g);
+        UNROLL for (int i = 0; i < 8; i++) indices[g][i] = byte_of(words + 2 * g, i) | field(ninth, i, 1) << 8;
+    }
+    for (int g = 0; g < 8; g++) {
+        points_of_four(table, indices[g], 32, codes);
         apply_signs(table, words[18 + g], codes);
         put_group(sink, g, codes, odd_scale(words + 26, g));
     }
@@ -104,16 +120,19 @@ UNPACK(IQ3_S) {
 // In both IQ1 types a value is code - 1 +- 1/8, which in eighths is 8 * code - 7 or 8 * code - 9.
 
 UNPACK(IQ1_S) {
-    vu words[12], codes[8];  // 8 of indices, then 16 bits a group: 4 x 3 high bits, the scale, the sign of the eighth
+    // 8 words of indices, then 16 bits a group: 4 x 3 high bits, the scale, the sign of the eighth.
+    vu words[12], indices[8][4], codes[8];
     load_words(rows, 2, 12, words);
+    UNROLL for (int g = 0; g < 8; g++) {
+        UNROLL for (int i = 0; i < 4; i++) {
+            indices[g][i] = byte_of(words + g, i) | (move_bits(words[8 + g / 2], g % 2 * 16 + 3 * i, 8) & 0x700);
+        }
+    }
     for (int pair = 0; pair < 4; pair++) {
         vu rest = words[8 + pair], scales = (rest >> 11 & 0x000e000e) | 0x00010001;
         UNROLL for (int half = 0; half < 2; half++) {
-            UNROLL for (int i = 0; i < 4; i++) {
-                vu index = field(words[2 * pair + half], 8 * i, 8) | field(rest, 16 * half + 3 * i, 3) << 8;
-                point_of_eight(table, index, codes + 2 * i);
-            }
-            put_group(sink, 2 * pair + half, codes, field(scales, 16 * half, 4));
+            points_of_eight(table, indices[2 * pair + half], 32, codes);
+            put_group(sink, 2 * pair + half, codes, field(scales, 16 * half, 16));
         }
         put_minima(sink, pair, (vu)((vpairs)scales * (vpairs)((rest >> 14 & 0x00020002) + 0x00070007)));
     }
@@ -122,15 +141,20 @@ UNPACK(IQ1_S) {
 }
 
 UNPACK(IQ1_M) {
-    vu words[14], codes[4];  // 8 of indices, 4 with a nibble a point (3 high bits, the sign of the eighth), 2 of scales
+    // 8 words of indices, 4 with a nibble a point (3 high bits, the sign of the eighth), 2 of scales.
+    vu words[14], indices[32], codes[4];
     load_words(rows, 0, 12, words);
     load_words(rows, 40, 4, words + 10);
+    for (int w = 0; w < 4; w++) {
+        UNROLL for (int i = 0; i < 8; i++) {
+            indices[8 * w + i] = byte_of(words + 2 * w, i) | (move_bits(words[8 + w], 4 * i, 8) & 0x700);
+        }
+    }
     for (int g = 0; g < 16; g++) {
-        vu low = words[g / 2] >> g % 2 * 16, rest = words[8 + g / 4] >> g % 4 * 8;
-        UNROLL for (int i = 0; i < 2; i++) {
-            point_of_eight(table, field(low, 8 * i, 8) | field(rest, 4 * i, 3) << 8, codes + 2 * i);
-            vu plus = ~(vu)signed_field(rest, 4 * i + 3, 1) & 0x02020202;
-            UNROLL for (int j = 0; j < 2; j++) codes[2 * i + j] = codes[2 * i + j] << 3 | plus;
+        vu plus = ~byte_of(words + 8, g);
+        points_of_eight(table, indices + 2 * g, 16, codes);
+        UNROLL for (int i = 0; i < 4; i++) {
+            codes[i] = codes[i] << 3 | ((vu)signed_field(plus, i / 2 * 4 + 3, 1) & 0x02020202);
         }
         put_group(sink, g, codes, 2 * field(words[12 + g / 8], g / 4 % 2 * 16 + g % 4 * 3, 3) + 1);
     }

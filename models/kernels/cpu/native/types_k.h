@@ -2,12 +2,11 @@
 #pragma once
 #include "sink.h"
 
-INLINE vu byte_of(const vu *words, int i) { return field(words[i / 4], i % 4 * 8, 8); }
 INLINE vu byte_pair(const vu *words, int pair) { return byte_of(words, 2 * pair) | byte_of(words, 2 * pair + 1) << 16; }
 
 // byte_fields, moved up to bit `to` of each byte with a single shift.
 INLINE vu move_byte_fields(vu v, int shift, int count, int to) {
-    return (shift < to ? v << (to - shift) : v >> (shift - to)) & (((1u << count) - 1) * 0x01010101u << to);
+    return move_bits(v, shift, to) & (((1u << count) - 1) * 0x01010101u << to);
 }
 
 // In Q2_K and Q3_K, the 16 bytes of quarter q hold four groups of 16 values, one in each two bits.
@@ -20,7 +19,9 @@ INLINE void two_bit_values(const vu words[4], int plane, vu values[4]) {
 UNPACK(Q2_K) {
     vu packed[4], scales[4], minima[4], words[4], values[4];
     load_words(rows, 0, 4, packed);
-    UNROLL for (int i = 0; i < 4; i++) scales[i] = byte_fields(packed[i], 0, 4), minima[i] = byte_fields(packed[i], 4, 4);
+    UNROLL for (int i = 0; i < 4; i++) {
+        scales[i] = byte_fields(packed[i], 0, 4), minima[i] = byte_fields(packed[i], 4, 4);
+    }
     for (int quarter = 0; quarter < 4; quarter++) {
         load_words(rows, 16 + 16 * quarter, 4, words);
         UNROLL for (int plane = 0; plane < 4; plane++) {

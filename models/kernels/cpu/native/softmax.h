@@ -1,0 +1,124 @@
+// Attention of a block of queries to one span of the context, tile by tile with a running softmax.
+//
+// Tiles and spans start at fixed positions, and one that a query cannot see leaves its state as it is. So its result
+// depends neither on the other queries of its block, nor on which thread took which span.
+#pragma once
+#include "gemm.h"
+
+enum { KEY_TILE = 64, SPAN = 512, QUERIES = 96 };
+
+// Queries that share a cache head. Query i is head `head + i % heads` of token `token + i / heads`.
+typedef struct {
+    int64_t token, tokens, head, heads, cache_head;
+    const int32_t *positions;  // of its tokens
+    const int32_t *pages;      // of their sequence
+} Block;
+
+INLINE int64_t context_of(const Block *block) { return block->positions[block->tokens - 1] + 1; }
+
+// A query's state is a row: its greatest score in every lane, the sum of its weights by lane, its sum of values.
+enum { PEAK = 0, TOTAL = 16, SUMS = 32 };
+
+typedef struct {
+    Matrix q, scores;  // a row for each query
+    Matrix keys;       // of one tile, transposed
+    Matrix rows;       // a tile's keys on their way there, and then its values
+} Workspace;
+
+static void clear_states(Matrix states, int64_t queries) {
+    memset(states.data, 0, queries * states.stride * sizeof(float));
+    for (int64_t i = 0; i < queries; i++) store(row_of(states, i), PEAK, splat_float(-INFINITY));
+}
+
+// `count` keys or values from position `first` on. The slots after them may never have been written.
+INLINE void read_cache(int type, const View *cache, const Block *block, int64_t first, int64_t count, Matrix out) {
+    const int64_t page = cache->size[2], size = cache->size[3], stride = cache->stride[2];
+    for (int64_t done = 0; done < count;) {
+        int64_t position = first + done, place = position % page, stop = least(count, done + page - place);
+        int64_t later = least(position + KEY_TILE, context_of(block) - 1);  // the hardware cannot guess the next pages
+        const uint8_t *row = (uint8_t *)at(cache, block->pages[position / page], block->cache_head) + place * stride;
+        const uint8_t *ahead = (uint8_t *)at(cache, block->pages[later / page], block->cache_head) + place * stride;
+        for (; done < stop; done++, row += stride, ahead += stride) {
+            prefetch(ahead, size * float_bytes(type));
+            read_floats(type, row_of(out, done), row, size);
+        }
+    }
+}
+
+static void read_tile(const View *cache, const Block *block, int64_t first, int64_t count, Matrix out) {
+    FOR_FLOAT_TYPE(cache->type, read_cache, cache, block, first, count, out);
+}
+
+static void transpose(Matrix to, Matrix from, int64_t count, int64_t size) {
+    for (int64_t first = 0; first < count; first += LANES) {
+        Rows rows = {(const uint8_t *)row_of(from, first), from.stride * sizeof(float)};
+        for (int64_t i = 0; i < size; i += 4) {
+            vu columns[4];
+            load_words(rows, i * sizeof(float), 4, columns);
+            UNROLL for (int j = 0; j < 4; j++) store(row_of(to, i + j), first, (vf)columns[j]);
+        }
+    }
+}
+
+// Flips the bits of negative floats so that all compare as integers, and flips them back.
+INLINE vi ordered(vi bits) { return bits ^ (vi)((vu)(bits >> 31) >> 1); }
+
+// Make a query's state relative to the greatest of its scores so far and the first `seen` of a tile.
+INLINE void raise_peak(float *state, float *scores, int64_t seen, int64_t value_size) {
+    for (int i = 0; seen < KEY_TILE && i < KEY_TILE; i += LANES) {
+        store(scores, i, choose(lane_numbers() < (int32_t)(seen - i), load(scores, i), splat_float(-INFINITY)));
+    }
+    vf before = load(state, PEAK), peak = before;
+    UNROLL for (int i = 0; i < KEY_TILE; i += LANES) peak = max_floats(load(scores, i), peak);
+    peak = (vf)ordered(max_lanes(ordered((vi)peak)));
+    vf fade = exp_negative(before - peak);
+    for (int64_t i = TOTAL; i < SUMS + value_size; i += LANES) store(state, i, load(state, i) * fade);
+    store(state, PEAK, peak);
+}
+
+INLINE void scores_to_weights(float *state, float *scores) {
+    vf peak = load(state, PEAK), total = load(state, TOTAL);
+    UNROLL for (int i = 0; i < KEY_TILE; i += LANES) {
+        vf weights = exp_negative(load(scores, i) - peak);
+        store(scores, i, weights);
+        total += weights;
+    }
+    store(state, TOTAL, total);
+}
+
+// A query that sees nothing of the span gets a state that means nothing.
+static void attend_span(const View *keys, const View *values, const Block *block, int64_t start, const Workspace *w,
+                        Matrix states) {
+    const int64_t key_size = keys->size[3], value_size = values->size[3], queries = block->tokens * block->heads;
+    const int64_t stop = least(start + SPAN, context_of(block));
+    clear_states(states, queries);
+    for (int64_t first = start; first < stop; first += KEY_TILE) {
+        int64_t count = least(KEY_TILE, stop - first);
+        read_tile(keys, block, first, count, w->rows);
+        transpose(w->keys, w->rows, count, key_size);
+        gemm(w->scores, w->q, w->keys, queries, count, key_size, false);
+        for (int64_t t = 0, i = 0; t < block->tokens; t++) {
+            for (int64_t h = 0; h < block->heads; h++, i++) {
+                raise_peak(row_of(states, i), row_of(w->scores, i), block->positions[t] + 1 - first, value_size);
+            }
+        }
+        for (int64_t i = 0; i < queries; i++) scores_to_weights(row_of(states, i), row_of(w->scores, i));
+        // In latent attention a value is the start of its key, which is there already.
+        if (values->data != keys->data || value_size > key_size) read_tile(values, block, first, count, w->rows);
+        gemm(corner(states, 0, SUMS), w->scores, w->rows, queries, value_size, count, true);
+    }
+}
+
+// Add the states of the span that begins at `start` to those of all the spans before it.
+static void merge_span(const Block *block, int64_t start, Matrix merged, Matrix states) {
+    for (int64_t i = 0; i < block->tokens * block->heads; i++) {
+        if (block->positions[i / block->heads] < start) continue;
+        float *old = row_of(merged, i), *new = row_of(states, i);
+        vf peak = max_floats(load(old, PEAK), load(new, PEAK));
+        vf old_share = exp_negative(load(old, PEAK) - peak), new_share = exp_negative(load(new, PEAK) - peak);
+        for (int64_t j = TOTAL; j < states.stride; j += LANES) {
+            store(old, j, load(old, j) * old_share + load(new, j) * new_share);
+        }
+        store(old, PEAK, peak);
+    }
+}

@@ -1,0 +1,42 @@
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+from models.kernels.cpu import build
+from models.kernels.cpu.kernels import CpuKernels
+from models.kernels.cpu.library import Library, installed_library
+
+
+@pytest.fixture(scope="session", params=build.INSTRUCTION_SETS, ids=lambda each: each.name)
+def kernels(request, tmp_path_factory):
+    """Each instruction set in turn: natively if this CPU has it, or else through SIMDe."""
+    library = installed_library()
+    if request.param.name not in library.paths():
+        folder = tmp_path_factory.getbasetemp()
+        library = emulated(request.param, folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder)
+    return CpuKernels(library, request.param.name)
+
+
+def emulated(instruction_set, folder):
+    if not build.accepts(["-include", "simde/simde-common.h"]):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs SIMDe (libsimde-dev)")
+    native = ("-mavx2", "-mfma", "-mf16c") if "avx2" in installed_library().paths() else ()  # for speed alone
+    flags = (*native, "-O1", "-Wno-psabi", "-include", str(Path(__file__).with_name("emulation.h")))
+    file = folder / f"{instruction_set.name}.so"
+    with FileLock(f"{file}.lock"):  # workers share one build
+        if not file.exists():
+            build.build(file, [replace(instruction_set, flags=flags)])
+    return Library(str(file))
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_threaded():
+    before = torch.get_num_threads()
+    torch.manual_seed(0)
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
