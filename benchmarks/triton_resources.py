@@ -60,7 +60,9 @@ def sources(call: Callable[[], object], capability: int) -> list[tuple[ASTSource
     """What `call` would compile on a card, specialised by the code that Triton runs before a launch."""
     backend, found = make_backend(GPUTarget("cuda", capability, 32)), []
 
-    def intercept(kernel: triton.JITFunction, *args: Any, grid: tuple[int, ...], warmup: bool, **constants: Any) -> None:
+    def intercept(
+        kernel: triton.JITFunction, *args: Any, grid: tuple[int, ...], warmup: bool, **constants: Any
+    ) -> None:
         assert grid[0] < 1 << 31 and all(size < 1 << 16 for size in grid[1:])
         bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*args, **constants)
         options, signature, constexprs, attributes = kernel._pack_args(backend, constants, *bound)

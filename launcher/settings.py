@@ -65,7 +65,7 @@ class Config:
     device: str = _one_of("auto", "cuda", "cpu")
     threads: int | None = _key(None, "CPU threads a rank; null shares out the cores", ge=1, le=1024)
     dtype: str = _one_of("auto", "bfloat16", "float16", "float32")
-    kernels: str = _one_of("auto", "reference", "cpu")
+    kernels: str = _one_of("auto", "reference", "cpu", "triton")
     mapping: MappingRequest = field(default_factory=MappingRequest)
     sampling: Sampling = field(default_factory=Sampling)
     engine: Limits = field(default_factory=Limits)

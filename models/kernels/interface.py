@@ -42,6 +42,8 @@ class Routing:
 
 
 class Kernels(ABC):
+    token_counts: tuple[int, ...] = (1, 5)  # that between them reach every kernel of a product, for the start-up check
+
     @abstractmethod
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
         """[T] -> [T, E]. `table` holds the ids from `first` on; any other id gives zeros."""

@@ -1,8 +1,8 @@
 """Reading the fields of GGUF blocks.
 
 A thread unpacks a run of 16 consecutive values. Pointers and scales are [rows, runs]. A run's codes are four int32
-words [rows, runs, 4] with a code in each byte, so one instruction handles four. Words are gathered with `tl.join`
-where a load would spread them over threads, which would send them through shared memory.
+words [rows, runs, 4] with a code in each byte, so one instruction handles four. A run is put together with `tl.join`:
+one wide load, or a broadcast, would let the compiler spread it over threads, by way of shared memory.
 """
 
 import triton
@@ -34,6 +34,12 @@ def as_half(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def four(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
     return tl.join(tl.join(a, c), tl.join(b, d)).reshape(a.shape[0], a.shape[1], 4).to(tl.int32)
+
+
+@triton.jit
+def interleave(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
+    """What bytes 0 to 3 of a run's words stand for, in the order of the run."""
+    return tl.join(tl.join(a, c), tl.join(b, d)).reshape(a.shape[0], a.shape[1], 16)
 
 
 @triton.jit
@@ -79,9 +85,25 @@ def floats(packed: tl.tensor, ZERO: tl.constexpr) -> tl.tensor:
     Converting integers is slow on a GPU. So a code goes into the mantissa of a power of two, 2^23 or 2^15, at the
     place where it counts in ones, and that power is subtracted.
     """
-    place = tl.arange(0, 4)
-    odd = place & 1
-    power = 0x4B000000 - (odd << 26)
-    bits = packed[:, :, :, None] >> (place >> 1 << 4) & 255 << (odd << 3) | power
-    values = bits.to(tl.float32, bitcast=True) - (power.to(tl.float32, bitcast=True) + ZERO)
-    return values.reshape(packed.shape[0], packed.shape[1], 16)
+    upper = packed >> 16
+    return interleave(
+        (packed & 0x00FF | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + ZERO),
+        (packed & 0xFF00 | 0x47000000).to(tl.float32, bitcast=True) - (2**15 + ZERO),
+        (upper & 0x00FF | 0x4B000000).to(tl.float32, bitcast=True) - (2**23 + ZERO),
+        (upper & 0xFF00 | 0x47000000).to(tl.float32, bitcast=True) - (2**15 + ZERO),
+    )
+
+
+@triton.jit
+def plain_runs(rows: tl.tensor, runs: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Runs [1, runs] of unpacked `rows` [rows, 1], as float32 [rows, runs, 16], with zeros past `columns`."""
+    STEP: tl.constexpr = 128 // rows.dtype.element_ty.primitive_bitwidth  # values in the widest load
+    first = runs[:, :, None] * 16 + tl.arange(0, STEP)
+    at = rows[:, :, None] + first
+    a, b = tl.load(at, first < columns, 0.0), tl.load(at + STEP, first + STEP < columns, 0.0)
+    if STEP == 8:
+        values = tl.join(a, b).permute(0, 1, 3, 2)
+    else:
+        c, d = tl.load(at + 8, first + 8 < columns, 0.0), tl.load(at + 12, first + 12 < columns, 0.0)
+        values = tl.join(tl.join(a, c), tl.join(b, d)).permute(0, 1, 3, 4, 2)
+    return values.reshape(rows.shape[0], runs.shape[1], 16).to(tl.float32)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from models.kernels.triton import unpack_linear as linear
 from models.kernels.triton import unpack_tables as tables
+from models.kernels.triton.fields import plain_runs
 from models.weights.packed import Packed
 
 RUN = 16  # values that a thread unpacks together; no type changes its scale within them
@@ -97,7 +98,9 @@ def _grid(kind: Any) -> np.ndarray:
 
 
 @triton.jit
-def load_runs(weight: Matrices, matrix: tl.tensor, rows: tl.tensor, first_run: tl.tensor, RUNS: tl.constexpr) -> tl.tuple:
+def load_runs(
+    weight: Matrices, matrix: tl.tensor, rows: tl.tensor, first_run: tl.tensor, RUNS: tl.constexpr
+) -> tl.tuple:
     """(values, scale, offset) of `RUNS` runs in each of `rows`.
 
     What lies past an edge of the matrix comes as zeros or as a repeat of the edge, so that unpacking needs no masks.
@@ -106,9 +109,8 @@ def load_runs(weight: Matrices, matrix: tl.tensor, rows: tl.tensor, first_run: t
     starts += tl.minimum(rows, weight.rows - 1).to(tl.int64)[:, None] * weight.row_stride
     runs = first_run + tl.arange(0, RUNS)[None, :]
     if weight.block_runs == 0:
-        columns = runs[:, :, None] * 16 + tl.arange(0, 16)
-        at = starts.to(tl.pointer_type(weight.unpack))[:, :, None] + columns
-        return tl.load(at, columns < weight.columns, 0.0).to(tl.float32), tl.full((1, 1), 1.0, tl.float32), None
+        values = plain_runs(starts.to(tl.pointer_type(weight.unpack)), runs, weight.columns)
+        return values, tl.full((1, 1), 1.0, tl.float32), None
     else:
         runs = tl.minimum(runs, weight.columns // 16 - 1)
         blocks = starts + runs // weight.block_runs * weight.block_bytes

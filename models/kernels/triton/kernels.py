@@ -9,7 +9,7 @@ from models.kernels.interface import Kernels, Need, Rotation, Routing
 from models.kernels.triton import experts, rowwise
 from models.kernels.triton.attention import attention
 from models.kernels.triton.formats import TYPES
-from models.kernels.triton.matmul import matmul
+from models.kernels.triton.matmul import matmul, tiles_for
 from models.kernels.triton.matvec import embed, matvec
 from models.weights.packed import Packed
 
@@ -19,6 +19,7 @@ _MOST_MATVEC_TOKENS = 2
 class TritonKernels(Kernels):
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype  # of the tensor cores' operands
+        self.token_counts = (1, *(max(fewest, _MOST_MATVEC_TOKENS + 1) for fewest in tiles_for(dtype)))
 
     def offers(self, need: Need) -> bool:
         return need[1] is None or need[1] in TYPES

@@ -25,13 +25,11 @@ class Tile(NamedTuple):
     warps: int
 
 
-def _tile(pairs_each: int, dtype: torch.dtype) -> Tile:
-    """With few pairs for each matrix, reading weights is the work, and narrow tiles spread it over the card."""
+def tiles_for(dtype: torch.dtype) -> dict[int, Tile]:
+    """By the fewest pairs for each matrix. With few, reading weights is the work, and narrow tiles spread it widely."""
     if dtype == torch.float32:  # IEEE products bypass the tensor cores, and hold their operands in registers
-        return Tile(32, 64, 32, 4)
-    if pairs_each <= 32:
-        return Tile(16, 32, 256, 4)
-    return Tile(64, 64, 64, 4) if pairs_each <= 128 else Tile(128, 128, 64, 8)
+        return {0: Tile(32, 64, 32, 4)}
+    return {0: Tile(16, 32, 256, 4), 33: Tile(64, 64, 64, 4), 129: Tile(128, 128, 64, 8)}
 
 
 def matmul(
@@ -46,7 +44,7 @@ def matmul(
     """As `matvec`, with operands of `dtype`, and by [X, K, N] if `transposed`."""
     (tokens, slots, _), count = x.shape, weight.shape[0]
     outputs = weight.shape[2 if transposed else 1]
-    tile = _tile(tokens * slots // count, dtype)
+    tile = [tile for fewest, tile in tiles_for(dtype).items() if tokens * slots >= fewest * count][-1]
     if chosen is None:
         members, tiles = None, slots * triton.cdiv(tokens, tile.pairs)
         out = x.new_empty(tokens, slots, outputs)

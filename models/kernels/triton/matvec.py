@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from models.kernels.triton import launch
+from models.kernels.triton.fields import plain_runs
 from models.kernels.triton.formats import FLOATS, RUN, Matrices, load_runs, load_tile
 from models.weights.packed import Packed
 
@@ -53,8 +54,7 @@ def _matvec(
     end = tl.where((matrix >= 0) & (matrix < count), (weight.columns + 15) // 16, 0)
     for run in range(0, end, RUNS):
         values, scale, offset = load_runs(weight, matrix, rows, run, RUNS)
-        columns = (run + tl.arange(0, RUNS))[None, :, None] * 16 + tl.arange(0, 16)
-        inputs = tl.load(x + columns, columns < weight.columns, 0.0)
+        inputs = plain_runs(x[None, None], run + tl.arange(0, RUNS)[None, :], weight.columns)
         sums += scale * tl.sum(values * inputs, 2)
         if offset is not None:
             sums += offset * tl.sum(inputs, 2)

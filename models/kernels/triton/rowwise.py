@@ -75,7 +75,9 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 @triton.jit
-def _swiglu(shape: tl.tuple, gate: tl.tuple, up: tl.tuple, out: tl.tuple, HEADS: tl.constexpr, COLUMNS: tl.constexpr) -> None:
+def _swiglu(
+    shape: tl.tuple, gate: tl.tuple, up: tl.tuple, out: tl.tuple, HEADS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
     heads, columns, inside = _tile(shape, HEADS, COLUMNS)
     gates, ups = tl.load(_rows(gate, heads) + columns, inside), tl.load(_rows(up, heads) + columns, inside)
     tl.store(_rows(out, heads) + columns, gates / (1 + tl.exp(-gates)) * ups, inside)
@@ -89,7 +91,13 @@ def add(a: Tensor, b: Tensor, b_scale: Tensor | None) -> Tensor:
 
 @triton.jit
 def _add(
-    shape: tl.tuple, a: tl.tuple, b: tl.tuple, b_scale: tl.tuple, out: tl.tuple, HEADS: tl.constexpr, COLUMNS: tl.constexpr
+    shape: tl.tuple,
+    a: tl.tuple,
+    b: tl.tuple,
+    b_scale: tl.tuple,
+    out: tl.tuple,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     heads, columns, inside = _tile(shape, HEADS, COLUMNS)
     term = tl.load(_rows(b, heads) + columns, inside)
@@ -106,7 +114,13 @@ def concat(a: Tensor, b: Tensor) -> Tensor:
 
 @triton.jit
 def _concat(
-    shape: tl.tuple, a: tl.tuple, b: tl.tuple, out: tl.tuple, a_size: tl.tensor, HEADS: tl.constexpr, COLUMNS: tl.constexpr
+    shape: tl.tuple,
+    a: tl.tuple,
+    b: tl.tuple,
+    out: tl.tuple,
+    a_size: tl.tensor,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     heads, columns, inside = _tile(shape, HEADS, COLUMNS)
     left = tl.load(_rows(a, heads) + columns, inside & (columns < a_size))
@@ -150,7 +164,13 @@ def _load_turned(
 
 @triton.jit
 def _rope(
-    shape: tl.tuple, x: tl.tuple, out: tl.tuple, turns: tl.tuple, PAIRS: tl.constexpr, HEADS: tl.constexpr, COLUMNS: tl.constexpr
+    shape: tl.tuple,
+    x: tl.tuple,
+    out: tl.tuple,
+    turns: tl.tuple,
+    PAIRS: tl.constexpr,
+    HEADS: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
     heads, columns, inside = _tile(shape, HEADS, COLUMNS)
     tl.store(_rows(out, heads) + columns, _load_turned(_rows(x, heads), columns, inside, turns, PAIRS), inside)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from models.kernels.triton.fields import EACH_BYTE, as_half, byte, codes, floats, four, half, short, spread
+from models.kernels.triton.fields import EACH_BYTE, as_half, byte, codes, floats, four, half, interleave, short, spread
 
 # Four bits that choose one of 16 values
 
@@ -12,9 +12,9 @@ from models.kernels.triton.fields import EACH_BYTE, as_half, byte, codes, floats
 def _chosen(indices: tl.tensor, table: tl.tensor) -> tl.tensor:
     """The whole table fits two 64-bit registers, so choosing is a shift and not a load."""
     halves = table.to(tl.pointer_type(tl.int64))
-    index = indices[:, :, :, None] >> 8 * tl.arange(0, 4)
+    index = interleave(indices, indices >> 8, indices >> 16, indices >> 24)
     values = tl.where(index & 8 == 0, tl.load(halves), tl.load(halves + 1)) >> ((index & 7) << 3)
-    return values.to(tl.int8).to(tl.float32).reshape(indices.shape[0], indices.shape[1], 16)
+    return values.to(tl.int8).to(tl.float32)
 
 
 @triton.jit

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from gguf import GGMLQuantizationType as QuantType
@@ -60,7 +62,10 @@ def test_the_reference_by_name_is_no_fallback():
     assert isinstance(kernels, ReferenceKernels) and fallbacks == []
 
 
-def test_cuda():
+def test_cuda_without_triton(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(UserError, match="Install the triton package"):
+        choose("triton", FEW, "cuda")
     kernels, fallbacks = choose("auto", FEW, "cuda")
     assert isinstance(kernels, ReferenceKernels) and fallbacks == ["attention", "matmul Q4_K"]
     with pytest.raises(UserError, match="device=cpu"):
