@@ -32,8 +32,8 @@ def _tile(key_size: int, dtype: torch.dtype, is_decode: bool) -> Tile:
     if dtype == torch.float32:
         return Tile(16, 16, 8, 1)
     if key_size > 256:
-        return Tile(16, 32, 8, 2)
-    return Tile(16, 64, 4, 2) if is_decode else Tile(64, 32, 4, 2)
+        return Tile(32, 32, 8, 2)
+    return Tile(16, 64, 4, 2) if is_decode else Tile(128, 32, 8, 2)
 
 
 def attention(
@@ -155,8 +155,8 @@ def _attend(
     token, head = queries // group, cache_head * group + queries % group - offset
     real = (token < count) & (head >= 0) & (head < heads)
     last_seen = tl.minimum(position + token, end - 1)
-    token = (first_token + token).to(tl.int64)
-    q += token * q_strides[0] + head.to(tl.int64) * q_strides[1]
+    rows = tl.where(real, (first_token + token) * heads + head, -1)  # one number to keep in registers until the end
+    q += (first_token + token).to(tl.int64) * q_strides[0] + head.to(tl.int64) * q_strides[1]
     front = _load_columns(q, real, 0, FRONT, KEY_SIZE)
     back = _load_columns(q, real, FRONT, BACK, KEY_SIZE) if BACK else front
     unit = tl.full((QUERIES, 1), 1.0, tl.float32)
@@ -192,10 +192,10 @@ def _attend(
             terms = _load_columns(value_rows, written, 0, VALUES, VALUE_SIZE).to(DTYPE)
         mixed = tl.dot(weights.to(DTYPE), terms, mixed * fade[:, None], input_precision="ieee")
 
-    rows, columns = (token * heads + head) * splits + split, tl.arange(0, VALUES)[None, :]
+    rows, columns = rows.to(tl.int64) * splits + split, tl.arange(0, VALUES)[None, :]
     result = mixed * (1 / mass)[:, None]
-    tl.store(parts + rows[:, None] * VALUE_SIZE + columns, result, real[:, None] & (columns < VALUE_SIZE))
-    tl.store(masses + rows, peak + tl.log2(mass), real)
+    tl.store(parts + rows[:, None] * VALUE_SIZE + columns, result, (rows >= 0)[:, None] & (columns < VALUE_SIZE))
+    tl.store(masses + rows, peak + tl.log2(mass), rows >= 0)
 
 
 @triton.jit(do_not_specialize=["positions", "splits"])

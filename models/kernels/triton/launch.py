@@ -12,6 +12,6 @@ DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: 
 
 
 def run(kernel: triton.JITFunction, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Only the first axis of `grid` may grow with tokens or rows: the others end at 65,535. An empty grid is no work."""
+    """Only the first axis of `grid` may grow with tokens or rows: the others end at 65,535. A grid may be empty."""
     if all(grid):
         kernel[grid](*args, enable_fp_fusion=True, **constants)  # not the default in every version of Triton
