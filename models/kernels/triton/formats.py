@@ -59,7 +59,7 @@ class Matrices(NamedTuple):
     row_stride: int
     rows: int
     columns: int
-    unpack: tl.constexpr  # a function, or the dtype of a type without blocks
+    unpack: triton.JITFunction | tl.constexpr  # a function, or the dtype of a type without blocks
     block_runs: tl.constexpr  # 0 for a type without blocks
     block_bytes: tl.constexpr
 
@@ -71,7 +71,9 @@ class Matrices(NamedTuple):
         strides = data.stride(0) if data.ndim == 3 else 0, data.stride(-2)
         # The unpacking functions count on this, and a misaligned load would end the process's CUDA context.
         assert not data.numel() or math.gcd(data.data_ptr(), *strides) % math.gcd(size, 16) == 0
-        constants = map(tl.constexpr, (FLOATS[kind] if kind in FLOATS else _UNPACK[kind], block // RUN, size))
+        # Wrapped in a constexpr, a function would count in Triton's disk cache by its name, and not by its source.
+        unpack = tl.constexpr(FLOATS[kind]) if kind in FLOATS else _UNPACK[kind]
+        constants = unpack, tl.constexpr(block // RUN), tl.constexpr(size)
         return cls(data, _table(kind, data.device), *strides, weight.shape[-2], weight.shape[-1], *constants)
 
 
