@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
 from models.kernels.triton import launch
@@ -16,6 +17,11 @@ from models.kernels.triton.experts import group_by_expert
 from models.kernels.triton.formats import FLOATS, Matrices, load_tile
 from models.kernels.triton.operands import to_operand
 from models.weights.packed import Packed
+
+# Found with benchmarks/triton_resources.py. Three stages of these types' bytes would overfill shared memory.
+_BULKY = {*FLOATS, QuantType.Q5_K}
+# Unless it is told that it may use every register, ptxas spills a few in these to fit one more program on a core.
+_NEAR_SPILLING = {QuantType.F32, QuantType.BF16, QuantType.IQ2_S}
 
 
 class Tile(NamedTuple):
@@ -62,7 +68,8 @@ def matmul(
         DEPTH=tile.depth,
         TRANSPOSED=transposed,
         num_warps=tile.warps,
-        num_stages=2 if weight.type in FLOATS else 3,  # each stage holds a tile of packed weights in shared memory
+        num_stages=2 if weight.type in _BULKY else 3,
+        maxnreg=255 if weight.type in _NEAR_SPILLING else None,
     )
     return out
 

@@ -47,7 +47,7 @@ def test_one_broken_variant_is_caught(device, broken, label, fault):
         choose("triton", device, torch.float32, needs)
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("qwen2", 2), ("deepseek-v3", 1)])
+@pytest.mark.parametrize(("family", "ranks"), [("llama", 2), ("deepseek-v3", 1)])
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_whole_model(zoo, tmp_path, where, family, ranks):
     if where == "cuda" and torch.cuda.device_count() < ranks:

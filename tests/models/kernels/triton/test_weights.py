@@ -7,6 +7,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as QuantType
 
 from models.kernels.samples import random_weight
+from models.kernels.triton.experts import group_by_expert
 from models.kernels.triton.formats import TYPES
 from models.weights.packed import Packed
 from tests.models.kernels.triton.harness import DTYPES, OnDevice, assert_close, dequantized, random_source
@@ -99,11 +100,11 @@ def test_heads(device, dtype, tokens, transposed):
 
 @pytest.mark.parametrize(
     ("dtype", "tokens"),
-    [(torch.float32, 2), (torch.float32, 40), (torch.float16, 25), (torch.bfloat16, 100), (torch.float16, 350)],
+    [(torch.float32, 2), (torch.float32, 40), (torch.float16, 25), (torch.bfloat16, 50), (torch.bfloat16, 172)],
     ids=str,
 )
 def test_experts(device, dtype, tokens):
-    """Of experts 2 to 5, every token takes 2 and none takes 4. The last case has more pairs than one pass groups."""
+    """Of experts 2 to 5, every token takes 2 and none takes 4."""
     kernels, weight, random = OnDevice(device, dtype), ragged_weight(QuantType.Q4_0, 4, 35, 64), random_source()
     weight.data[2] = 255
     others = torch.tensor([0, 1, 3, 5, 6])[random(tokens, 5).argsort(1)[:, :2]]
@@ -113,6 +114,13 @@ def test_experts(device, dtype, tokens):
         up, down = by_experts(x[:, :1].expand(-1, 3, -1), weight, chosen, 2), by_experts(x, weight, chosen, 2)
     assert_close(kernels.to_experts(x[:, 0], weight, chosen, 2), up, dtype)
     assert_close(kernels.from_experts(x, weight, chosen, 2, shares), (down * shares[..., None]).sum(1), dtype)
+
+
+def test_grouping_more_pairs_than_one_pass_takes(device):
+    chosen = torch.randint(7, (700, 3), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    tiles = [tile[tile >= 0] for tile in group_by_expert(chosen.to(device), 2, 4, 16).cpu() if tile[0] >= 0]
+    expected = [part for expert in range(2, 6) for part in (chosen.flatten() == expert).nonzero()[:, 0].split(16)]
+    assert [tile.tolist() for tile in tiles] == [part.tolist() for part in expected]
 
 
 def test_float16_takes_activations_beyond_its_range(device):
