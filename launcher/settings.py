@@ -54,7 +54,7 @@ class Conversion:
 
 @dataclass(frozen=True)
 class Config:
-    task: str = _one_of("generate", "score", "tokenize", "convert")
+    task: str = _one_of("generate", "score", "tokenize", "convert", "bench")
     model: str = _key(DEFAULT_MODEL, "a GGUF file, a folder, or hf:org/repo[:QUANT]", min_length=1)
     prompt: str | None = _key(None, "one text, taken as typed")
     chat_template: bool = _key(True, "put prompt= through the file's chat template")

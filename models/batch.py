@@ -43,7 +43,7 @@ class Batch:
         starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         page_starts = accumulate((len(chunk.pages) for chunk in chunks), initial=0)
         buffer = np.array([*tokens, *positions, *slots, *starts, *page_starts, *pages], np.int32)
-        return cls(torch.from_numpy(buffer).to(device), len(tokens), len(chunks))
+        return cls(torch.from_numpy(buffer).to(device, non_blocking=True), len(tokens), len(chunks))
 
     @staticmethod
     def size(n_tokens: int, n_sequences: int, n_pages: int) -> int:

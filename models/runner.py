@@ -1,40 +1,69 @@
-"""Runs a loaded stage on its cache. Decode steps are recorded once for each batch size, and replayed."""
+"""Runs a loaded stage on its cache. Decode steps are recorded once for each of a ladder of sizes, and replayed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from models.batch import Batch
+from models.batch import Batch, Chunk
 from models.cache import LayerCache
 from models.kernels.interface import Kernels
 from models.layers.base import AllReduce
 from models.stage import Stage
 
-MOST_RECORDED = 64  # sequences; past that, Python's share of a step is small
-
 
 class Runner:
-    def __init__(self, stage: Stage, cache: list[LayerCache], kernels: Kernels, all_reduce: AllReduce) -> None:
-        self._forward = partial(stage, cache=cache, kernels=kernels, all_reduce=all_reduce)
-        self._kernels = kernels
-        self._recordings: dict[int, Callable[[], Tensor]] = {}
-        # Every recording reads its inputs from these.
-        pages, device = len(cache[0].keys), cache[0].keys.device
-        self._batch = torch.empty(Batch.size(MOST_RECORDED, MOST_RECORDED, pages), dtype=torch.int32, device=device)
-        self._hidden = torch.empty(MOST_RECORDED, stage.width, device=device)
+    """The cache's last page is the runner's own: the rows that pad a batch to a recorded size write there."""
 
-    def __call__(self, hidden: Tensor | None, batch: Batch, rows: list[int] | None) -> Tensor:
-        count = batch.n_tokens
-        if not batch.is_decode or count > MOST_RECORDED:
-            return self._forward(hidden, batch, rows=rows)
-        self._batch[: len(batch.buffer)] = batch.buffer
+    def __init__(
+        self, stage: Stage, cache: list[LayerCache], kernels: Kernels, all_reduce: AllReduce, sizes: Sequence[int] = ()
+    ) -> None:
+        self._forward = partial(stage, cache=cache, kernels=kernels, all_reduce=all_reduce)
+        self._kernels, self._sizes = kernels, sizes
+        self._recordings: dict[int, Callable[[], Tensor]] = {}
+        pages, self._device, most = len(cache[0].keys), cache[0].keys.device, max(sizes, default=0)
+        self._padding = Chunk([0], 0, [pages - 1])
+        # Every recording reads its inputs from these.
+        self._batch = torch.empty(Batch.size(most, most, pages + most), dtype=torch.int32, device=self._device)
+        self._hidden = torch.zeros(most, stage.width, device=self._device)
+
+    def __call__(self, chunks: list[Chunk], hidden: Tensor | None, rows: list[int] | None) -> Tensor:
+        count = len(chunks)
+        size = next((size for size in self._sizes if size >= count), None)
+        if size is None or any(len(chunk.tokens) > 1 for chunk in chunks):
+            return self._forward(hidden, Batch.of(chunks, self._device), rows=rows)
+        self._fill(chunks, size)
         if hidden is not None:
             self._hidden[:count] = hidden
-        if count not in self._recordings:
-            step = partial(self._forward, self._hidden[:count], Batch(self._batch, count, count))
-            self._recordings[count] = self._kernels.record(step)
-        out = self._recordings[count]()
+        out = self._recording(size)()[:count]
         # Either way a copy, because the next replay overwrites `out` while this may still be on its way.
-        return out.clone() if rows is None else out[rows]
+        return out.clone() if rows is None or len(rows) == count else out[rows]
+
+    def record_ahead(self) -> None:
+        """Every rank of the stage must call this together, because each size runs once, all-reduces included.
+
+        Those runs compile the kernels and make the tables, which a capture cannot do. They all come first, so that a
+        rank whose capture fails leaves no other waiting in one.
+        """
+        for size in self._sizes:
+            self._fill([], size)
+            self._step(size)()
+        for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the larger
+            self._recording(size)
+
+    def stop_recording(self) -> None:
+        self._sizes = ()
+        self._recordings.clear()
+
+    def _fill(self, chunks: list[Chunk], size: int) -> None:
+        buffer = Batch.of(chunks + [self._padding] * (size - len(chunks))).buffer
+        self._batch[: len(buffer)].copy_(buffer, non_blocking=True)
+
+    def _step(self, size: int) -> Callable[[], Tensor]:
+        return partial(self._forward, self._hidden[:size], Batch(self._batch, size, size))
+
+    def _recording(self, size: int) -> Callable[[], Tensor]:
+        if size not in self._recordings:
+            self._recordings[size] = self._kernels.record(self._step(size))
+        return self._recordings[size]

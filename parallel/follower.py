@@ -1,72 +1,79 @@
-"""Every rank but 0. A follower reads no config and prints nothing: it does what rank 0's messages say.
+"""Every rank but 0. A follower reads no config: it does what rank 0's messages say.
 
-A message is [verb, argument]. For each model they come as load, start, any number of step, figures and spans, and
-stop; a load that failed anywhere is followed by stop. The last is exit.
+A message is [verb, argument]. For each model they are "load", then any number of "step" and of "call", which names a
+method of `Rank`, then "stop". At the very end come "ending" and "exit".
 """
 
 import logging
 import signal
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
-
-from pydantic import TypeAdapter
 
 from models.errors import RankLost, UserError
 from models.families import family_of
 from models.sources.locate import locate
 from models.weights.parts import read_model
-from parallel.rank import Job, Rank
+from parallel.job import Job
+from parallel.rank import Rank
 from parallel.step import Step
 from parallel.world import World
 
-JOB = TypeAdapter(Job)
 
-
-def follow(world: World) -> int:
-    """Serve rank 0 until it says to exit, and return its status."""
-    logging.getLogger("models").setLevel(logging.ERROR)  # rank 0 gives the same warnings
+def attempt(action: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+    """A rank's reply: rank 0 gathers them all, and tells the user of the first error."""
     try:
-        while True:
-            verb, argument = world.receive(0)
-            if verb == "exit":
-                world.leave()
-                return int(argument)
-            if verb == "load":
-                _serve(world, JOB.validate_python(argument))
-            elif verb == "ending":
+        return {"value": action(*arguments)}
+    except UserError as error:
+        return {"error": str(error)}
+
+
+class Follower:
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._rank: Rank | None = None
+
+    def serve(self) -> int:
+        """Until rank 0 says to exit. Gives the exit status."""
+        logging.getLogger("models").setLevel(logging.ERROR)  # rank 0 gives the same warnings
+        try:
+            while (message := self._world.receive(0))[0] != "exit":
+                self._obey(*message)
+            self._world.leave()
+            return int(message[1])
+        except UserError as error:  # in the middle of a step, where there is no reply to carry it
+            print(f"ggufrun: error: {error}", file=sys.stderr)
+            return 2
+        except (RankLost, KeyboardInterrupt):
+            return 1
+        except Exception:
+            print(f"Rank {self._world.place.rank} failed:", file=sys.stderr)
+            raise
+
+    def _obey(self, verb: str, argument: Any) -> None:
+        world, rank = self._world, self._rank
+        match verb:
+            case "step" if rank is not None:
+                choices = rank.run(Step.from_json(argument))
+                if world.place.rank == rank.mapping.reporter:
+                    rank.keep(world.post(choices, [0]))
+            case "load":
+                world.send(attempt(self._load, Job.from_json(argument)), [0])
+            case "call" if argument[0] in Rank.CALLS:
+                world.send(attempt(getattr(rank, argument[0]), *argument[1:]), [0])
+            case "stop":
+                self._rank = None
+                if rank is not None:
+                    rank.stop()
+            case "ending":
                 # torchrun ends the others once one rank fails, which would turn their status into a signal.
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)
                 world.send(None, [0])
-    except (RankLost, KeyboardInterrupt):
-        return 1
-    except Exception:
-        print(f"Rank {world.place.rank} failed:", file=sys.stderr)
-        raise
+            case _:
+                raise UserError(f"Rank 0 sent the unknown message {verb!r}. Install the same ggufrun on every host.")
 
-
-def _serve(world: World, job: Job) -> None:
-    try:
+    def _load(self, job: Job) -> None:
         if not job.path.exists():  # on another host, a download has its own place
             job = replace(job, path=locate(job.model))
-        rank = Rank(job, family_of(read_model(job.path, job.overrides)), world.place)
-    except UserError as error:
-        world.send({"error": str(error)}, [0])
-        world.receive(0)
-        return
-    world.send({"most_pages": rank.most_pages, "fallbacks": rank.fallbacks}, [0])
-    verb, pages = world.receive(0)
-    if verb == "start":
-        rank.start(pages)
-        while (message := world.receive(0))[0] != "stop":
-            _obey(world, rank, *message)
-        rank.stop()
-
-
-def _obey(world: World, rank: Rank, verb: str, argument: Any) -> None:
-    if verb == "step":
-        choices = rank.run(Step.from_json(argument))
-        if world.place.rank == rank.mapping.reporter:
-            rank.keep(world.post(choices, [0]))
-    else:
-        world.send(rank.figures() if verb == "figures" else list(rank.spans), [0])
+        self._rank = Rank(job, family_of(read_model(job.path, job.overrides)), self._world.place)

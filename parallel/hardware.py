@@ -1,21 +1,15 @@
-"""A rank's device, threads, number formats and memory."""
+"""A rank's device, threads and number formats."""
 
-import re
-import resource
-import sys
-from pathlib import Path
-
-import psutil
 import torch
 
 from models.errors import UserError
 from parallel.place import Place
 
-_CUDA_RESERVE = 2 << 30  # bytes kept from the cache, for activations, unpacked weights and NCCL
 
-
-def device_type(name: str) -> str:
-    return name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+def device_type(name: str, kernels: str) -> str:
+    if name != "auto":
+        return name
+    return "cuda" if kernels != "cpu" and torch.cuda.is_available() else "cpu"
 
 
 def bind(kind: str, threads: int | None, place: Place) -> torch.device:
@@ -46,22 +40,5 @@ def dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
     return half, half
 
 
-def host_memory(place: Place) -> int:
-    """This rank's share of the host's available memory."""
-    return psutil.virtual_memory().available // place.local_size
-
-
-def cache_memory(device: torch.device, host_share: int, weight_bytes: int) -> int:
-    """The most that the cache may take, once the weights are loaded."""
-    if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-        return max(free - _CUDA_RESERVE, free // 2)
-    # Mapped weights give way when memory is short, so some is left for the cache however large they are.
-    return max((host_share - weight_bytes) // 2, host_share // 8)
-
-
-def peak_rss() -> int:
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # Linux's ru_maxrss also counts the process that started this one.
-    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} CPU thread(s)"

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from models.errors import RankLost, UserError
-from parallel.follower import follow
+from parallel.follower import Follower
 from parallel.place import Place, given_place
 from parallel.world import World
 
@@ -26,7 +26,7 @@ _ROOT = Path(__file__).resolve().parent.parent
 def follow_unless_first() -> None:
     """Under the user's torchrun, only rank 0 returns. The others serve it, and exit when it does."""
     if (place := given_place()) is not None and place.rank > 0:
-        sys.exit(follow(given_world()))
+        sys.exit(Follower(given_world()).serve())
 
 
 def expected_place(ranks: int) -> Place:

@@ -1,8 +1,6 @@
 """A rank's data paths: NCCL on CUDA, gloo on CPU. Messages have no tags, so only their order pairs them."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
 from typing import Any
 
 import torch
@@ -10,56 +8,68 @@ import torch.distributed as dist
 from torch import Tensor
 
 from parallel.mapping import Mapping
-from parallel.world import PATIENCE, talking_to
+from parallel.stopwatch import Stopwatch
+from parallel.world import PATIENCE, talking_to, wait
 
 
 class Links:
     """Every rank must build its links at the same point, because making a group involves them all."""
 
-    def __init__(self, mapping: Mapping, rank: int, device: torch.device) -> None:
-        def group(ranks: range) -> Any:
-            backend = "nccl" if device.type == "cuda" else "gloo"
-            with talking_to("another rank"):
-                return dist.new_group(list(ranks), PATIENCE, backend)
-
+    def __init__(self, mapping: Mapping, rank: int, device: torch.device, stopwatch: Stopwatch) -> None:
         self.previous, self.next = mapping.previous(rank), mapping.next(rank)
-        self.tp_size, self.device = mapping.tp_size, device
-        self.wait_s = 0.0  # spent in these calls
-        self._pipe = group(range(mapping.world_size)) if mapping.pp_size > 1 else None
-        self._stage = [group(ranks) for ranks in mapping.tp_groups][mapping.stage(rank)] if self.tp_size > 1 else None
+        self._tp_size, self._device, self._stopwatch = mapping.tp_size, device, stopwatch
+        self._pipe = self._group(range(mapping.world_size)) if mapping.pp_size > 1 else None
+        self._stage = list(map(self._group, mapping.tp_groups))[mapping.stage(rank)] if mapping.tp_size > 1 else None
+        self._inbound = torch.get_device_module(device).Stream()
+
+        # NCCL connects, and takes its memory, at first use. That must precede sizing the cache and any capture.
+        self.all_gather(torch.zeros(1, device=device))
+        if self.previous is not None:
+            self.receive(1, 1)
+        if self.next is not None:
+            wait([self.post(torch.zeros(1, 1, device=device))])
+
+    def _group(self, ranks: range) -> Any:
+        with talking_to("another rank"):
+            if self._device.type == "cpu":
+                return dist.new_group(list(ranks), PATIENCE, "gloo")
+            # Registering a graph's buffers makes ranks wait for each other inside a capture, which one may have left.
+            os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
+            # NCCL keeps its own timeout: it may not notice a dead peer, and a rank waits on it only within a step.
+            return dist.new_group(list(ranks), backend="nccl")
 
     def close(self) -> None:
         for group in (self._pipe, self._stage):
             if group is not None:
                 dist.destroy_process_group(group)
 
-    @contextmanager
-    def _waiting_for(self, peer: str) -> Iterator[None]:
-        start = time.perf_counter()
-        with talking_to(peer):
-            yield
-        self.wait_s += time.perf_counter() - start
-
     def all_reduce(self, x: Tensor) -> None:
         assert x.is_contiguous()  # gloo gives wrong sums for other views, without an error
-        with self._waiting_for("a rank of this stage"):
+        with talking_to("a rank of this stage"), self._stopwatch.paused():
             dist.all_reduce(x, group=self._stage)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        if self.tp_size == 1:
+        if self._tp_size == 1:
             return x[None]
-        out = x.new_empty(self.tp_size, *x.shape)
-        with self._waiting_for("a rank of this stage"):
+        out = x.new_empty(self._tp_size, *x.shape)
+        with talking_to("a rank of this stage"), self._stopwatch.paused():
             dist.all_gather(list(out), x.contiguous(), group=self._stage)
         return out
 
     def receive(self, tokens: int, width: int) -> Tensor:
-        hidden = torch.empty(tokens, width, device=self.device)
-        with self._waiting_for(f"rank {self.previous}"):
-            dist.recv(hidden, self.previous, group=self._pipe)
+        # NCCL starts a transfer after all that is queued on the current stream: here nothing, not the previous step.
+        with talking_to(f"rank {self.previous}"):
+            with torch.get_device_module(self._device).stream(self._inbound):
+                hidden = torch.empty(tokens, width, device=self._device)
+                work = dist.irecv(hidden, self.previous, group=self._pipe)
+            assert work is not None
+            work.wait()
+        if hidden.is_cuda:
+            hidden.record_stream(torch.cuda.current_stream())
         return hidden
 
     def post(self, hidden: Tensor) -> dist.Work:
+        """Start sending. The next step does not wait for it."""
         with talking_to(f"rank {self.next}"):
             work = dist.isend(hidden, self.next, group=self._pipe)
         assert work is not None

@@ -44,7 +44,7 @@ def agent(meeting: str, count: str) -> int:
 
 
 def follower(meeting: str) -> int:
-    from parallel.follower import follow
+    from parallel.follower import Follower
     from parallel.place import Place, given_place
     from parallel.world import World
 
@@ -53,7 +53,7 @@ def follower(meeting: str) -> int:
     rank, size = given.rank + 1, given.size + 1
     store = dist.FileStore(meeting, -1)
     store.add("arrived", 1)
-    return follow(World.join(Place(rank, size, rank, size), store))
+    return Follower(World.join(Place(rank, size, rank, size), store)).serve()
 
 
 if __name__ == "__main__":

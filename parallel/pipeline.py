@@ -1,41 +1,69 @@
 """Rank 0's handle on all the ranks: `submit` steps, and `collect` their results in the same order."""
 
+import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from models.errors import UserError
 from models.families.base import Family
-from parallel.follower import JOB
-from parallel.rank import Job, Rank
+from parallel.follower import attempt
+from parallel.job import Job
+from parallel.rank import Rank
 from parallel.step import Choice, Step
 from parallel.world import World
 
+log = logging.getLogger(__name__)
+
 
 class Pipeline:
-    """Made with every rank loaded. `start` gives it a cache, and `close` must follow whether or not it did."""
+    """`load`, `start`, then any number of steps. `close` must follow, however far that got."""
 
-    def __init__(self, world: World, job: Job, family: Family) -> None:
-        self._world, self._reporter = world, job.mapping.reporter
+    def __init__(self, world: World, job: Job) -> None:
+        self._world, self._job = world, job
         self.depth = job.mapping.pp_size  # the steps to keep under way, so that no stage idles
+        self.fallbacks: list[str] = []
+        self._rank: Rank | None = None
         self._under_way: deque[list[Choice] | None] = deque()  # results, or None for one that is yet to arrive
-        self._started = False
 
+    def load(self, family: Family) -> int:
+        """Gives the most cache pages that every rank has room for."""
+
+        def load_own() -> None:
+            self._rank = Rank(self._job, family, self._world.place)
+
+        self._everywhere(["load", self._job.to_json()], load_own)
+        replies = self.call("connect")
+        self.fallbacks = sorted({name for reply in replies for name in reply["fallbacks"]})
+        if self.fallbacks:
+            log.warning("These run on the slow reference kernels: %s.", ", ".join(self.fallbacks))
+        return min(reply["most_pages"] for reply in replies)
+
+    def start(self, pages: int) -> None:
+        # NCCL wants a collective captured on all of its ranks or on none, so one rank's trouble is everyone's.
+        self.call("start", pages, self._job.kernels != "reference" and not self.fallbacks)
+        if cause := next(filter(None, self.call("record")), None):
+            if self._job.kernels != "auto":
+                raise UserError(f"Capturing a CUDA graph failed: {cause}. Use kernels=auto, which runs without.")
+            log.warning("Decoding will be slower, because capturing a CUDA graph failed: %s.", cause)
+            self.call("stop_recording")
+            self.fallbacks.append("CUDA graphs")
+
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        """One of `Rank.CALLS` on every rank, between steps."""
+        assert not self._under_way
+        return self._everywhere(["call", [method, *arguments]], getattr(self._rank, method), *arguments)
+
+    def _everywhere(self, message: Any, own: Callable[..., Any], *arguments: Any) -> list[Any]:
         with self._exchange():
-            world.send(["load", JOB.dump_python(job, mode="json")], world.followers)
-            try:
-                self._rank = Rank(job, family, world.place)
-                own: dict[str, Any] = {"most_pages": self._rank.most_pages, "fallbacks": self._rank.fallbacks}
-            except UserError as error:
-                own = {"error": str(error)}
-            replies = [own, *map(world.receive, world.followers)]
+            self._world.send(message, self._world.followers)
+            replies = [attempt(own, *arguments), *map(self._world.receive, self._world.followers)]
         errors = [reply.get("error") for reply in replies]
         if first := next(filter(None, errors), None):
-            self.close()
-            raise UserError(first if len(set(errors)) == 1 else f"Rank {errors.index(first)}: {first}")
-        self.most_pages: int = min(reply["most_pages"] for reply in replies)
-        self.fallbacks: list[str] = sorted({name for reply in replies for name in reply["fallbacks"]})
+            needs_no_name = len(set(errors)) == 1 or first.startswith("Rank ")
+            raise UserError(first if needs_no_name else f"Rank {errors.index(first)}: {first}")
+        return [reply["value"] for reply in replies]
 
     @contextmanager
     def _exchange(self) -> Iterator[None]:
@@ -46,46 +74,25 @@ class Pipeline:
         yield
         self._world.in_step = True
 
-    def start(self, pages: int) -> None:
-        with self._exchange():
-            self._world.send(["start", pages], self._world.followers)
-            self._rank.start(pages)
-        self._started = True
-
     def submit(self, step: Step) -> None:
-        """Returns once the first stage has computed the step."""
-        assert len(self._under_way) < self.depth
+        """Returns once the first stage has computed the step, or on a card has queued it."""
+        assert self._rank is not None and len(self._under_way) < self.depth
         with self._exchange():
             self._rank.keep(self._world.post(["step", step.to_json()], self._world.followers))
             self._under_way.append(self._rank.run(step))
 
     def collect(self) -> list[Choice]:
         with self._exchange():
-            choices = self._under_way.popleft()
-            return [Choice(*c) for c in self._world.receive(self._reporter)] if choices is None else choices
-
-    def drain(self) -> None:
-        """Let the steps under way finish, and drop their results."""
-        while self._under_way and self._world.in_step:
-            self.collect()
-
-    def figures(self) -> list[dict[str, Any]]:
-        return [self._rank.figures(), *self._ask("figures")]
-
-    def spans(self) -> list[list[tuple[float, float]]]:
-        """For each rank, the clock times between which it computed its latest steps."""
-        return [list(self._rank.spans), *self._ask("spans")]
-
-    def _ask(self, verb: str) -> list[Any]:
-        assert not self._under_way
-        with self._exchange():
-            self._world.send([verb, None], self._world.followers)
-            return list(map(self._world.receive, self._world.followers))
+            if (choices := self._under_way.popleft()) is None:
+                choices = [Choice(*choice) for choice in self._world.receive(self._job.mapping.reporter)]
+        return choices
 
     def close(self) -> None:
-        self.drain()
+        while self._under_way and self._world.in_step:
+            self.collect()
         if self._world.in_step:
             with self._exchange():
                 self._world.send(["stop", None], self._world.followers)
-                if self._started:
+                if self._rank is not None:
                     self._rank.stop()
+        self._rank = None

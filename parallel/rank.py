@@ -2,92 +2,117 @@
 
 import time
 from collections import deque
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from models.batch import Batch
 from models.cache import PAGE
 from models.errors import UserError
 from models.families.base import Family
+from models.kernels.interface import RecordingFailed
 from models.kernels.select import select_kernels
 from models.runner import Runner
 from models.stage import weight_bytes, weights_of
 from models.weights.loader import Loader
-from parallel import hardware
+from parallel import ceilings, hardware, memory
+from parallel.job import Job
 from parallel.links import Links
-from parallel.mapping import Mapping
 from parallel.place import Place
 from parallel.plan import plan_stage
-from parallel.sampler import choose
+from parallel.rehearsal import rehearse
+from parallel.sampler import choose_from
 from parallel.step import Choice, Step
+from parallel.stopwatch import Stopwatch
 from parallel.world import wait
-
-_MOST_LOGITS = 1 << 22  # values at a time: scoring a long chunk would otherwise take more memory than the weights
-_SPANS_KEPT = 1024
-
-
-@dataclass(frozen=True)
-class Job:
-    """What every rank needs to know in order to load."""
-
-    model: str  # as the user gave it
-    path: Path  # where rank 0 found it
-    overrides: dict[str, Any]
-    mapping: Mapping
-    device: str
-    threads: int | None
-    dtype: str
-    kernels: str
 
 
 class Rank:
+    """Every rank is made, then told to `connect`, to `start`, to `run` steps and to `stop`, all in the same order."""
+
+    CALLS = ("connect", "start", "record", "stop_recording", "figures", "spans", "ceilings")  # what rank 0 may ask
+
     def __init__(self, job: Job, family: Family, place: Place) -> None:
         """Load. This involves no other rank, so that any of them can fail here without holding up the rest."""
-        self.place, self.mapping = place, job.mapping
+        self.job, self.place, self.mapping = job, place, job.mapping
         self.device = hardware.bind(job.device, job.threads, place)
-        dtype, self.cache_dtype = hardware.dtypes(job.dtype, self.device)
+        self.dtype, self.cache_dtype = hardware.dtypes(job.dtype, self.device)
         self.stage = plan_stage(family, job.mapping, place.rank)
-        self.kernels, self.fallbacks = select_kernels(
-            job.kernels, self.device, dtype, self.cache_dtype, self.stage.needs()
-        )
+        self._size, self._host_share = weight_bytes(self.stage), memory.host_share(place)
+        self._page_bytes = max(1, PAGE * self.stage.kv_bytes_per_token(self.cache_dtype))
+        self._stopwatch = Stopwatch(self.device)
+        self._sending: deque[list[dist.Work]] = deque()
+        self._links: Links | None = None
+        self._runner: Runner | None = None
 
-        size, memory = weight_bytes(self.stage), hardware.host_memory(place)
-        loader = Loader(self.device, resident=size < 0.8 * memory)
-        try:
+        remedy = "Raise mapping.pp_size or mapping.tp_size"
+        with self._memory_for(f"its {self._size / 2**30:.1f} GiB of weights", remedy):
+            needs = self.stage.needs()
+            self.kernels, self._fallbacks = select_kernels(
+                job.kernels, self.device, self.dtype, self.cache_dtype, needs
+            )
+            loader = Loader(self.device, resident=self._size < 0.8 * self._host_share)
             for weight in weights_of(self.stage):
                 loader.load(weight)
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                f"Its {size / 2**30:.1f} GiB of weights do not fit on {self.device}. "
-                "Raise mapping.pp_size or mapping.tp_size, or use device=cpu."
-            ) from error
-        page_bytes = PAGE * self.stage.kv_bytes_per_token(self.cache_dtype)
-        self.most_pages = hardware.cache_memory(self.device, memory, size) // max(1, page_bytes)
 
-        self.compute_s = 0.0
-        self.spans: deque[tuple[float, float]] = deque(maxlen=_SPANS_KEPT)  # when the latest steps were computed
-        self._sending: deque[list[dist.Work]] = deque()
+    @contextmanager
+    def _memory_for(self, what: str, remedy: str = "Lower engine.max_batch_tokens or engine.context") -> Iterator[None]:
+        try:
+            yield
+        except (torch.OutOfMemoryError, MemoryError) as error:
+            raise UserError(f"Rank {self.place.rank} has no memory on {self.device} for {what}. {remedy}.") from error
 
-    def start(self, pages: int) -> None:
-        """Once every rank has loaded, and all at the same point."""
-        self.links = Links(self.mapping, self.place.rank, self.device)
-        cache = self.stage.allocate_cache(pages, self.cache_dtype, self.device)
-        self._runner = Runner(self.stage, cache, self.kernels, self._all_reduce)
+    def connect(self) -> dict[str, Any]:
+        """Gives the most pages that this rank has room for, and its fallbacks."""
+        self._links = Links(self.mapping, self.place.rank, self.device, self._stopwatch)
+        if self.device.type == "cuda":
+            with self._memory_for(f"a step of {self.job.max_batch_tokens} tokens"):
+                left = memory.left_on_card(
+                    lambda: rehearse(self.job, self.stage, self.kernels, self.cache_dtype, self.device)
+                )
+        else:
+            left = memory.left_on_host(self._host_share, self._size)
+        return {"most_pages": max(0, left // self._page_bytes - 1), "fallbacks": self._fallbacks}
+
+    def start(self, pages: int, record: bool) -> None:
+        """`record` must be the same on all ranks, since recording pads the batches that they exchange."""
+        ladder = self.kernels.recorded_sizes if record else ()
+        most = min(self.job.max_seqs, self.job.max_batch_tokens)
+        sizes = [size for smaller, size in zip((0, *ladder), ladder, strict=False) if smaller < most]
+        with self._memory_for(f"a cache of {pages * PAGE} tokens", "Lower engine.cache_tokens"):
+            cache = self.stage.allocate_cache(pages + 1, self.cache_dtype, self.device)
+            self._runner = Runner(self.stage, cache, self.kernels, self._all_reduce, sizes)
         self._started = time.perf_counter()
+
+    @torch.inference_mode()
+    def record(self) -> str | None:
+        """Gives the cause if a capture failed."""
+        assert self._runner is not None
+        try:
+            if self.kernels.records_ahead:
+                self._runner.record_ahead()
+        except RecordingFailed as error:
+            return str(error)
+        return None
+
+    def stop_recording(self) -> None:
+        assert self._runner is not None
+        self._runner.stop_recording()
 
     def stop(self) -> None:
         while self._sending:
             wait(self._sending.popleft())
-        self.links.close()
+        if self._runner is not None:
+            self._runner.stop_recording()  # NCCL cannot destroy a communicator while a graph holds it
+            self._runner = None
+        if self._links is not None:
+            self._links.close()
 
     def _all_reduce(self, x: Tensor) -> None:
-        if self.mapping.tp_size > 1:
-            links = self.links
+        if (links := self._links) is not None and self.mapping.tp_size > 1:
             self.kernels.on_host(lambda: links.all_reduce(x))
 
     def keep(self, works: list[dist.Work]) -> None:
@@ -99,41 +124,37 @@ class Rank:
     @torch.inference_mode()
     def run(self, step: Step) -> list[Choice] | None:
         """The last stage gives the step's choices. The others pass it on."""
-        links, last = self.links, self.stage.head is not None
-        batch = Batch.of(step.chunks, self.device)
-        hidden = None if links.previous is None else links.receive(batch.n_tokens, self.stage.width)
-
-        start, waited = time.time(), links.wait_s
-        hidden = self._runner(hidden, batch, step.rows if last else None)
-        choices = self._choose(hidden, step) if last else None
-        self.spans.append((start, time.time()))
-        self.compute_s += self.spans[-1][1] - start - (links.wait_s - waited)
-
-        if not last:
-            self.keep([links.post(hidden)])
-        return choices
-
-    def _choose(self, hidden: Tensor, step: Step) -> list[Choice]:
-        head = self.stage.head
-        assert head is not None
-        at_once = max(1, _MOST_LOGITS * self.mapping.tp_size // head.vocabulary)
-        choices: list[Choice] = []
-        for start in range(0, len(hidden), at_once):
-            rows = slice(start, start + at_once)
-            logits = head(hidden[rows], self.kernels)
-            choices += choose(logits, head.ids, head.vocabulary, step.wanted[rows], self.links.all_gather)
-        return choices
+        links, runner = self._links, self._runner
+        assert links is not None and runner is not None
+        with self._memory_for(f"a step of {step.n_tokens} tokens"):
+            hidden = None if links.previous is None else links.receive(step.n_tokens, self.stage.width)
+            with self._stopwatch.running():
+                if (head := self.stage.head) is not None:
+                    hidden = runner(step.chunks, hidden, step.rows)
+                    return choose_from(hidden, head, self.kernels, step.wanted, links.all_gather)
+                hidden = runner(step.chunks, hidden, None)
+        self.keep([links.post(hidden)])
+        return None
 
     def figures(self) -> dict[str, Any]:
-        size = weight_bytes(self.stage)
+        compute_s = self._stopwatch.seconds()
         return {
             "rank": self.place.rank,
             "layers": list(self.stage.layers),
-            "weight_bytes": size,
-            "device_weight_bytes": size,
+            "weight_bytes": self._size,
+            "device_weight_bytes": self._size,
             "kv_bytes_per_token": self.stage.kv_bytes_per_token(self.cache_dtype),
-            "peak_rss_bytes": hardware.peak_rss(),
+            "peak_rss_bytes": memory.peak_rss(),
             "streamed_bytes": 0,  # every weight is resident
-            "compute_s": self.compute_s,
-            "wait_s": time.perf_counter() - self._started - self.compute_s,
+            "compute_s": compute_s,
+            "wait_s": time.perf_counter() - self._started - compute_s,
         }
+
+    def spans(self) -> list[tuple[float, float]]:
+        """The clock times between which it computed its latest steps."""
+        return list(self._stopwatch.spans)
+
+    def ceilings(self) -> dict[str, Any]:
+        with self._memory_for("measuring the device", "Lower engine.cache_tokens"):
+            measured = ceilings.measure(self.stage, self.device, self.dtype)
+        return {**measured, "device": hardware.describe(self.device), "dtype": str(self.dtype).removeprefix("torch.")}

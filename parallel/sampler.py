@@ -11,12 +11,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from models.kernels.interface import Kernels
+from models.layers.vocabulary import Head
 from parallel.step import Choice, Draw
 
 AllGather = Callable[[Tensor], Tensor]  # [...] -> [ranks, ...]
 
 _GREEDY_BELOW = 1e-6  # dividing by a temperature this small changes nothing, until it overflows
 _FIRST_CANDIDATES = 64
+# Values at a time. Scoring a long chunk would otherwise take more memory than a small model's weights.
+_MOST_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 25}
+
+
+def rows_at_once(head: Head, device: torch.device) -> int:
+    return max(1, _MOST_LOGITS[device.type] // head.vocabulary)
+
+
+def choose_from(
+    hidden: Tensor, head: Head, kernels: Kernels, wanted: Sequence[int | Draw], all_gather: AllGather
+) -> list[Choice]:
+    at_once = rows_at_once(head, hidden.device)
+    choices: list[Choice] = []
+    for start in range(0, len(hidden), at_once):
+        rows = slice(start, start + at_once)
+        choices += choose(head(hidden[rows], kernels), head.ids, head.vocabulary, wanted[rows], all_gather)
+    return choices
 
 
 def choose(
@@ -28,11 +47,14 @@ def choose(
     draws = {row: w for row, w in enumerate(wanted) if isinstance(w, Draw) and w.temperature >= _GREEDY_BELOW}
     floors = _floors(logits, vocabulary, draws, all_gather)
     for row, draw in draws.items():
-        kept = (logits[row] >= floors.get(row, -math.inf)).nonzero()[:, 0]
+        candidates = logits[row] >= floors.get(row, -math.inf)
+        # Noise is costly on a CPU, where few candidates are cheap to find. On a card, finding them would wait for it.
+        kept = torch.arange(len(ids), device=logits.device) if logits.is_cuda else candidates.nonzero()[:, 0]
         merit[row] = -math.inf
         if len(kept):
             noisy = logits[row, kept].double() / draw.temperature + gumbel(draw.key, kept + ids.start)
-            merit[row], index[row] = noisy.max(), kept[noisy.argmax()]
+            merit[row], best_kept = noisy.where(candidates[kept], -math.inf).max(0)
+            index[row] = kept.take(best_kept)
     if given := {row: token for row, token in enumerate(wanted) if isinstance(token, int)}:
         merit[list(given)] = merit.new_tensor([0 if token in ids else -math.inf for token in given.values()])
         index[list(given)] = index.new_tensor([token - ids.start if token in ids else 0 for token in given.values()])

@@ -27,6 +27,10 @@ class Step:
     rows: list[int]  # the tokens, counted through all chunks, that need logits
     wanted: list[int | Draw]  # for each of them: the next token if it is known and is to be scored, or how to draw it
 
+    @property
+    def n_tokens(self) -> int:
+        return sum(len(chunk.tokens) for chunk in self.chunks)
+
     def to_json(self) -> Any:
         return [[(chunk.tokens, chunk.position, chunk.pages) for chunk in self.chunks], self.rows, self.wanted]
 

@@ -8,10 +8,23 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
+import torch
 
 from launcher import cli
 from tests.running import Finished
 from tests.zoo import Zoo
+
+
+@pytest.fixture(autouse=True)
+def cards(request, monkeypatch):
+    """Tests marked `gpu` need that many cards. The others see none, and so do the same on every machine."""
+    if marker := request.node.get_closest_marker("gpu"):
+        if torch.cuda.device_count() < (needed := marker.kwargs.get("cards", 1)):
+            pytest.skip(f"needs {needed} CUDA card(s)")
+    else:
+        torch.cuda.is_available()  # CUDA reads the variable once, and must do so before it is changed
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from launcher import convert
+from launcher import Engine, convert
+from tests.editing import Editable
 
 # Long enough for several cache pages, and for latent attention to take its expanded form.
 TEXT = random.Random(0).choices(range(3, 290), k=90)
@@ -52,14 +53,11 @@ class Zoo:
 
     def dequantized(self, family, quant):
         """A quantized file, with the answers of the gguf package's float32 copy of its weights on one rank."""
-        from launcher import Engine
-        from tests.editing import Editable
-
         path, twin = self.get(family, quant).path, self.folder / f"{family}-{quant}-twin.gguf"
         with FileLock(self.folder / f"{family}.lock"):
             if not twin.exists():
                 Editable(path).dequantize().save(twin)
-        with Engine(twin, threads=1, **EXACT) as engine:
+        with Engine(twin, device="cpu", threads=1, **EXACT) as engine:
             [scored] = engine.score({"prompt_ids": TEXT})
             [made] = engine.generate({"prompt_ids": PROMPT}, max_tokens=NEW_TOKENS, ignore_eos=True)
         return Specimen(path, scored["logprobs"], made["token_ids"])

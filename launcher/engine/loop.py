@@ -65,5 +65,5 @@ class Loop:
         scheduled = self._under_way.popleft()
         self._scheduler.complete(scheduled, self._pipeline.collect())
         phase = "prefill" if scheduled.is_prefill else "decode"
-        self.totals[f"{phase}_tokens"] += sum(len(chunk.tokens) for chunk in scheduled.step.chunks)
+        self.totals[f"{phase}_tokens"] += scheduled.step.n_tokens
         self.totals[f"{phase}_s"] += time.perf_counter() - start

@@ -19,10 +19,10 @@ from models.families import family_of
 from models.sources.locate import locate
 from models.weights.parts import read_model
 from parallel import hardware
+from parallel.job import Job
 from parallel.launch import expected_place, open_world
 from parallel.pipeline import Pipeline
 from parallel.plan import plan_mapping
-from parallel.rank import Job
 
 log = logging.getLogger(__name__)
 
@@ -33,9 +33,9 @@ class Runtime:
         path, overrides = locate(config.model), flatten(config.metadata)
         header = read_model(path, overrides)
         family = family_of(header)
-        self.tokenizer, self._vocabulary = Tokenizer(header.metadata), family.vocabulary
+        self.tokenizer, self.vocabulary = Tokenizer(header.metadata), family.vocabulary
 
-        place, device = expected_place(config.mapping.fewest_ranks), hardware.device_type(config.device)
+        place, device = expected_place(config.mapping.fewest_ranks), hardware.device_type(config.device, config.kernels)
         mapping = plan_mapping(family, config.mapping, place.size, place.local_size if device == "cuda" else 1)
         if unread := header.metadata.unread_overrides():
             raise UserError(
@@ -46,23 +46,32 @@ class Runtime:
             shape = f"pp_size={mapping.pp_size} tp_size={mapping.tp_size} pp_partition={list(mapping.pp_partition)}"
             log.info("%d ranks on %s: %s", place.size, device, shape)
 
+        limits = config.engine
         job = Job(
-            config.model, path.absolute(), overrides, mapping, device, config.threads, config.dtype, config.kernels
+            model=config.model,
+            path=path.absolute(),
+            overrides=overrides,
+            mapping=mapping,
+            device=device,
+            threads=config.threads,
+            dtype=config.dtype,
+            kernels=config.kernels,
+            max_batch_tokens=limits.max_batch_tokens,
+            max_seqs=limits.max_seqs,
+            context=limits.context or family.context,
         )
         with ExitStack() as stack:
-            self.pipeline = Pipeline(stack.enter_context(open_world(place.size)), job, family)
+            self.pipeline = Pipeline(stack.enter_context(open_world(place.size)), job)
             stack.callback(self.pipeline.close)
-            pages, self.context = size_cache(config.engine, family.context, self.pipeline.most_pages)
+            pages, self.context = size_cache(limits, family.context, self.pipeline.load(family))
             self.pipeline.start(pages)
             self.close = stack.pop_all().close
-        if self.pipeline.fallbacks:
-            log.warning("These run on the slow reference kernels: %s.", ", ".join(self.pipeline.fallbacks))
-        limits = config.engine
+        self.mapping = mapping
         self.loop = Loop(self.pipeline, Scheduler(pages, limits.max_batch_tokens, limits.max_seqs, self.pipeline.depth))
         self._load_s = time.perf_counter() - start
 
     def tokenized(self, prompts: Iterable[Prompt]) -> Iterator[Tokenized]:
-        return tokenized(prompts, self.tokenizer, self._vocabulary)
+        return tokenized(prompts, self.tokenizer, self.vocabulary)
 
     def generations(self, prompts: Iterable[Prompt], sampling: Sampling) -> Iterator[Sequence]:
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
@@ -100,5 +109,5 @@ class Runtime:
 
     def report(self) -> dict[str, Any]:
         self.loop.settle()
-        ranks, fallbacks = self.pipeline.figures(), self.pipeline.fallbacks
+        ranks, fallbacks = self.pipeline.call("figures"), self.pipeline.fallbacks
         return {"load_s": self._load_s, **self.loop.totals, "ranks": ranks, "fallbacks": fallbacks}

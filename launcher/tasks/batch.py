@@ -18,18 +18,14 @@ log = logging.getLogger(__name__)
 _ERRORS_SHOWN = 5
 
 
-class Files:
+class Destinations:
     """Made before the model loads, so that a wrong path costs no time."""
 
     def __init__(self, config: Config) -> None:
-        if (config.prompt is None) == (config.input is None):
-            raise UserError(f'task={config.task} takes either prompt="some text" or input=rows.jsonl. Give one.')
-        self._config = config
         named = {
-            key: Path(text).expanduser() for key in ("input", "output", "report") if (text := getattr(config, key))
+            key: Path(name).expanduser() for key in ("input", "output", "report") if (name := getattr(config, key))
         }
         self.input, self.output, self.report = named.get("input"), named.get("output"), named.get("report")
-        self._total = None if self.input is None else count_rows(self.input)
         taken = {Path(config.model).expanduser().resolve(): "model"}
         for key, path in named.items():
             if not path.is_char_device() and (other := taken.setdefault(path.resolve(), key)) != key:
@@ -38,6 +34,19 @@ class Files:
             check_destination("output", self.output, config.overwrite)
         if self.report is not None:
             check_destination("report", self.report, config.overwrite or is_report(self.report))
+
+    def write_report(self, report: dict[str, Any]) -> None:
+        if self.report is not None:
+            write_report(self.report, report)
+
+
+class Files(Destinations):
+    def __init__(self, config: Config) -> None:
+        if (config.prompt is None) == (config.input is None):
+            raise UserError(f'task={config.task} takes either prompt="some text" or input=rows.jsonl. Give one.')
+        super().__init__(config)
+        self._config = config
+        self._total = None if self.input is None else count_rows(self.input)
 
     def prompts(self) -> Iterator[Prompt]:
         if self.input is not None:
@@ -61,7 +70,3 @@ class Files:
         if failed > _ERRORS_SHOWN:
             log.error("%d more rows failed. Each has its error in the output.", failed - _ERRORS_SHOWN)
         return int(failed > 0)
-
-    def write_report(self, report: dict[str, Any]) -> None:
-        if self.report is not None:
-            write_report(self.report, report)

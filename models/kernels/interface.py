@@ -6,7 +6,7 @@ only through these operations and views, which is what lets a back end record a 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gguf import GGMLQuantizationType as QuantType
@@ -41,7 +41,14 @@ class Routing:
     group_best: int = 2  # a group ranks by the sum of this many of its best scores
 
 
+class RecordingFailed(Exception):
+    """`record` gave up, and the step can still be run without it."""
+
+
 class Kernels(ABC):
+    recorded_sizes: Sequence[int] = range(1, 65)  # a decode batch is padded to the next of these; larger ones just run
+    records_ahead = False  # recording can fail, or needs the step to have run before, and so belongs in start-up
+
     @abstractmethod
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
         """[T] -> [T, E]. `table` holds the ids from `first` on; any other id gives zeros."""
@@ -95,7 +102,7 @@ class Kernels(ABC):
         """Causal attention, [T, H, key size] -> [T, H, value size]. Head h reads cache head (h + offset) // group."""
 
     def on_host(self, action: Callable[[], object]) -> None:
-        """Do work that cannot be recorded, such as a gloo collective. It may change tensors only in place."""
+        """Do work that is not one of these kernels, such as a collective. It may change tensors only in place."""
         action()
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -56,8 +56,10 @@ class Experts(Layer):
             gate, up = (_stack(catalog, "ffn_gate_up", (count, 2 * inner, width), held, rows) for rows in halves)
         else:
             gate, up = (_stack(catalog, name, (count, inner, width), held, columns) for name in ("ffn_gate", "ffn_up"))
-        self.gate, self.up = Matrix(gate, "to_experts"), Matrix(up, "to_experts")
-        self.down = Matrix(_stack(catalog, "ffn_down", (count, width, inner), held, None, columns), "from_experts")
+        usage = routing.used / count
+        self.gate, self.up = Matrix(gate, "to_experts", usage), Matrix(up, "to_experts", usage)
+        down_part = _stack(catalog, "ffn_down", (count, width, inner), held, None, columns)
+        self.down = Matrix(down_part, "from_experts", usage)
         self.first = held.start
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Self
 
 import torch
@@ -73,14 +72,13 @@ class Rope(Layer):
         self.settings, self.pairs = settings, pairs
         self.magnitude = settings.magnitude * settings.yarn_scale(yarn_multiplier)
         self.divisors = catalog.optional_vector("rope_freqs.weight", (settings.size // 2,))  # Llama 3.1's scaling
-
-    @cached_property
-    def _frequencies(self) -> Tensor:
-        frequencies = self.settings.frequencies()
-        return frequencies if self.divisors is None else frequencies / self.divisors.values.cpu()
+        self._frequencies: Tensor | None = None
 
     def forward(self, positions: Tensor, kernels: Kernels) -> Rotation:
-        frequencies = self._frequencies.to(positions.device)
+        if self._frequencies is None:  # once, because a CUDA graph cannot hold a copy from the host
+            plain = self.settings.frequencies().to(positions.device)
+            self._frequencies = plain if self.divisors is None else plain / self.divisors.values
+        frequencies = self._frequencies
         cos, sin = torch.empty(2, len(positions), len(frequencies), device=positions.device)
 
         def fill() -> None:

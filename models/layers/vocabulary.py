@@ -13,7 +13,7 @@ class Embedding(Layer):
     def __init__(self, catalog: Catalog, vocabulary: int, width: int) -> None:
         super().__init__()
         self.ids = catalog.shard.cut(vocabulary)
-        self.table = Matrix(catalog.slice("token_embd.weight", (vocabulary, width), self.ids), "embed")
+        self.table = Matrix(catalog.slice("token_embd.weight", (vocabulary, width), self.ids), "embed", usage=0)
 
     def forward(self, run: Pass) -> Tensor:
         x = run.kernels.embed(run.batch.tokens, self.table.packed, self.ids.start)
@@ -32,8 +32,8 @@ class Head(Layer):
     def share(self, embedding: Embedding) -> None:
         """Hold tied weights once where a stage has both ends."""
         if self.output.weight.slice == embedding.table.slice:
-            embedding.table.operations |= self.output.weight.operations
-            self.output.weight = embedding.table
+            self.output.weight.operations |= embedding.table.operations
+            embedding.table = self.output.weight
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
         """The logits of `ids`."""

@@ -12,6 +12,7 @@ from models.kernels.reference.dequantize import dequantize
 from models.weights.header import TensorInfo
 from models.weights.packed import Packed
 from models.weights.slices import Matrix, Slice, Vector, Weight
+from models.weights.staging import Staging
 
 
 class Loader:
@@ -23,6 +24,7 @@ class Loader:
 
     def __init__(self, device: torch.device, resident: bool) -> None:
         self.device, self.resident = device, resident
+        self._transfer = Tensor.copy_ if device.type == "cpu" else Staging(device).copy
         self._files: dict[Path, mmap.mmap] = {}
 
     def load(self, weight: Weight) -> None:
@@ -38,7 +40,7 @@ class Loader:
         if self.device.type != "cpu" or len(part.tensors) > 1 or not part.nbytes or (columns_cut and self.resident):
             return self._copy(part)
         view = self._view(part.tensors[0], part.shape, part.ranges)
-        if self.resident and weight.operations != {"embed"}:  # of an embedding table, a run reads few rows
+        if self.resident and weight.usage:
             view.flatten(-2)[..., :: mmap.PAGESIZE].sum()
         return view
 
@@ -55,18 +57,26 @@ class Loader:
         return data
 
     def _read(self, destination: Tensor, info: TensorInfo, shape: tuple[int, ...], ranges: tuple[range, ...]) -> None:
-        destination.copy_(self._view(info, shape, ranges))
-        lead = info.offset % mmap.PAGESIZE
-        self._files[info.path].madvise(mmap.MADV_DONTNEED, info.offset - lead, lead + info.nbytes)
+        self._transfer(destination, self._view(info, shape, ranges))
+        self._advise(info.path, mmap.MADV_DONTNEED, info.offset, info.nbytes)
+
+    def _advise(self, path: Path, advice: int, offset: int, length: int) -> None:
+        lead = offset % mmap.PAGESIZE
+        self._files[path].madvise(advice, offset - lead, lead + length)
 
     def _view(self, info: TensorInfo, shape: tuple[int, ...], ranges: tuple[range, ...]) -> Tensor:
         if info.path not in self._files:
             with info.path.open("rb") as file:
                 self._files[info.path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            # With other advice on the slices, a fault in one cannot map the megabytes of another rank's next to it.
+            self._files[info.path].madvise(mmap.MADV_RANDOM)
         assert info.bytes_of(math.prod(shape)) == info.nbytes
         # torch has no read-only tensors, and warns of it.
         with warnings.catch_warnings(action="ignore", category=UserWarning):
             whole = torch.frombuffer(self._files[info.path], dtype=torch.uint8, count=info.nbytes, offset=info.offset)
         *leading, columns = ranges
         index = [slice(span.start, span.stop) for span in leading]
-        return whole.view(*shape[:-1], -1)[*index, info.bytes_of(columns.start) : info.bytes_of(columns.stop)]
+        view = whole.view(*shape[:-1], -1)[*index, info.bytes_of(columns.start) : info.bytes_of(columns.stop)]
+        extent = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
+        self._advise(info.path, mmap.MADV_NORMAL, info.offset + int(view.storage_offset()), extent)
+        return view

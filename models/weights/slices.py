@@ -57,13 +57,13 @@ class Weight(nn.Module):
 
 
 class Matrix(Weight):
-    """Stays packed. `operations` are the kernels that read it."""
+    """Stays packed. `operations` are the kernels that read it, and `usage` is the share that a token reads."""
 
     packed: Packed
 
-    def __init__(self, part: Slice, operation: str) -> None:
+    def __init__(self, part: Slice, operation: str, usage: float = 1.0) -> None:
         super().__init__(part)
-        self.operations = {operation}
+        self.operations, self.usage = {operation}, usage
 
 
 class Vector(Weight):

@@ -36,8 +36,7 @@ def test_a_mistake_found_after_the_ranks_started_gives_one_message(zoo):
     ("mistake", "named"),
     [("mapping.pp_sise=2", "Unknown key"), ("mapping.pp_size=3", "world size is 2"), ("device=cuda", "needs a card")],
 )
-def test_under_torchrun_a_mistake_is_told_once_and_every_rank_exits_with_2(zoo, mistake, named, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+def test_under_torchrun_a_mistake_is_told_once_and_every_rank_exits_with_2(zoo, mistake, named):
     done = run(*torchrun(2), "-m", "launcher", f"model={zoo.get('llama').path}", "prompt=a", mistake)
     ours = [line for line in done.err.splitlines() if line.startswith("ggufrun: error:")]
     assert done.status and len(ours) == 1 and named in ours[0]

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
-from launcher import Engine
+from launcher import Engine, convert
 from tests import tiny
 from tests.editing import Editable
 from tests.models.test_families import OTHER_LAYOUTS
 from tests.running import run, torchrun
-from tests.zoo import EXACT, EXACT_TOLERANCE, NEW_TOKENS, PROMPT, TEXT, Specimen
+from tests.zoo import EXACT, EXACT_TOLERANCE, NEW_TOKENS, PROMPT, TEXT, Specimen, oracle
 
 ROWS = [{"prompt_ids": ids} for ids in (PROMPT, TEXT[30:], TEXT[:2])]
 SAMPLING = {"max_tokens": NEW_TOKENS, "ignore_eos": True}
@@ -68,9 +68,6 @@ def test_every_layout_gives_the_answers_of_transformers(zoo, tmp_path, ranks):
 
 
 def test_ranks_with_nothing_to_hold_still_take_part(tmp_path):
-    from launcher import convert
-    from tests.zoo import oracle
-
     narrow = {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 32, "intermediate_size": 32}
     logprobs, greedy = oracle(tiny.build("deepseek-v3", tmp_path / "source", **narrow))
     convert(tmp_path / "source", tmp_path / "m.gguf", "F32")

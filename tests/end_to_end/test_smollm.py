@@ -46,7 +46,7 @@ def test_both_stages_compute_at_once():
         seen = 0
         for prompts, new_tokens in [(long_prompt, 1), (short_prompts, 16)]:
             list(runtime.rows(runtime.generations(prompts, Sampling(max_tokens=new_tokens, ignore_eos=True))))
-            first, second = (spans[seen:] for spans in runtime.pipeline.spans())
+            first, second = (spans[seen:] for spans in runtime.pipeline.call("spans"))
             seen += len(first)
             # The first stage is at work on step n + 1 while the second is on step n.
             together = [a[0] < b[1] and b[0] < a[1] for a, b in zip(first[1:], second[:-1], strict=True)]

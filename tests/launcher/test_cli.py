@@ -205,6 +205,14 @@ def test_multirun_gives_each_job_its_file(llama):
     assert [len(json.loads(Path(f"{n}.jsonl").read_text())["token_ids"]) for n in (2, 3)] == [2, 3]
 
 
+def test_bench_gives_rates_and_their_share_of_the_ceilings(llama):
+    done = llama("task=bench", "engine.context=64", "report=r.json")
+    device, prefill, decode, batch = done.out.splitlines()
+    assert "GB/s" in device and "of the float32 matmul rate" in prefill and "of the memory bandwidth" in decode
+    assert all(float(line[24:34]) > 0 for line in (prefill, decode, batch))
+    assert json.loads(Path("r.json").read_text())["decode_tokens"] == 16 + 62 + 16 * 62
+
+
 def test_convert_then_run(ggufrun, zoo):
     specimen = zoo.get("qwen2")
     arguments = ["task=convert", f"model={zoo.folder / 'qwen2'}", "output=m.gguf", "convert.type=F16"]

@@ -1,0 +1,44 @@
+"""What a rank's device can do at best, and what its stage asks of it: the yardsticks of `task=bench`."""
+
+import math
+import time
+from collections.abc import Callable
+
+import torch
+
+from models.stage import Stage, weights_of
+from models.weights.slices import Matrix
+
+_READ_BYTES = 1 << 29  # well past any cache
+_ROUNDS = 5
+
+
+def measure(stage: Stage, device: torch.device, dtype: torch.dtype) -> dict[str, float]:
+    """Seconds a token, if reading the weights once, or multiplying by them, were all that there was to do."""
+    data = torch.ones(_READ_BYTES // 4, device=device).view(-1, 1 << 13)
+    # A sum is the faster on a card. A CPU needs the several streams of a product to fill its memory queues.
+    bandwidth = _READ_BYTES / min(_best_seconds(data.sum, device), _best_seconds(lambda: data @ data[0], device))
+    size = 8192 if device.type == "cuda" else 1024
+    square = torch.randn(size, size, dtype=dtype, device=device)
+    rate = 2 * size**3 / _best_seconds(lambda: square @ square, device)
+
+    matrices = [weight for weight in weights_of(stage) if isinstance(weight, Matrix)]
+    read = sum(matrix.usage * matrix.slice.nbytes for matrix in matrices)
+    # A prompt's tokens pass the blocks, but not the head. Attention's own products are left out.
+    matrices = [weight for weight in weights_of(stage.blk) if isinstance(weight, Matrix)]
+    operations = sum(2 * matrix.usage * math.prod(map(len, matrix.slice.ranges)) for matrix in matrices)
+    return {"bandwidth": bandwidth, "rate": rate, "read_s": read / bandwidth, "multiply_s": operations / rate}
+
+
+def _best_seconds(action: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    repeats = 20 if device.type == "cuda" else 1  # to hide the launch
+    times = []
+    for _ in range(_ROUNDS):
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            action()
+        synchronize()
+        times.append((time.perf_counter() - start) / repeats)
+    return min(times)

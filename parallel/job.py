@@ -1,0 +1,31 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from parallel.mapping import Mapping
+
+
+@dataclass(frozen=True)
+class Job:
+    """What every rank needs to know in order to load. Rank 0 sends it to the others."""
+
+    model: str  # as the user gave it
+    path: Path  # where rank 0 found it
+    overrides: dict[str, Any]
+    mapping: Mapping
+    device: str
+    threads: int | None
+    dtype: str
+    kernels: str
+    max_batch_tokens: int
+    max_seqs: int
+    context: int  # at most; the cache may turn out to hold less
+
+    def to_json(self) -> Any:
+        return TypeAdapter(Job).dump_python(self, mode="json")
+
+    @staticmethod
+    def from_json(data: Any) -> "Job":
+        return TypeAdapter(Job).validate_python(data)

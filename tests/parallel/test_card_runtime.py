@@ -1,0 +1,104 @@
+"""The parts of running on a card that a CPU can stand in for."""
+
+import logging
+
+import pytest
+import torch
+
+from launcher import Engine, UserError
+from models.kernels.cpu.kernels import CpuKernels
+from models.kernels.graphs import LADDER
+from models.kernels.interface import RecordingFailed
+from parallel import hardware, memory
+from parallel.place import Place
+from parallel.rehearsal import rehearse
+from tests.zoo import NEW_TOKENS, PROMPT, TEXT
+
+ROWS = [{"prompt_ids": PROMPT}, *({"prompt_ids": TEXT[n : 2 * n]} for n in (3, 9, 20, 40))]
+SETTINGS = {"threads": 1, "dtype": "float32", "sampling": {"max_tokens": NEW_TOKENS, "ignore_eos": True}}
+
+
+@pytest.fixture
+def ladder(monkeypatch):
+    """The CPU's recordings, made as a card's are: at start-up, for a ladder of sizes. Gives the sizes recorded."""
+    sizes, record = [], CpuKernels.record
+
+    def noting(kernels, step):
+        sizes.append(step.args[1].n_tokens)
+        return record(kernels, step)
+
+    monkeypatch.setattr(CpuKernels, "record", noting)
+    monkeypatch.setattr(CpuKernels, "recorded_sizes", LADDER)
+    monkeypatch.setattr(CpuKernels, "records_ahead", True)
+    return sizes
+
+
+@pytest.mark.parametrize("family", ["qwen3", "deepseek-v3"])
+def test_padding_to_a_recorded_size_changes_no_token(zoo, ladder, family):
+    specimen = zoo.get(family)
+    with Engine(specimen.path, kernels="reference", **SETTINGS) as engine:
+        expected = [row["token_ids"] for row in engine.generate(ROWS)]
+    with Engine(specimen.path, engine={"max_seqs": 6}, **SETTINGS) as engine:
+        assert ladder == [8, 4, 2, 1]
+        for count in (5, 3):
+            assert [row["token_ids"] for row in engine.generate(ROWS[:count])] == expected[:count]
+    assert expected[0] == specimen.greedy and len(ladder) == 4
+
+
+def test_a_failed_capture_falls_back_with_a_warning_or_is_an_error(zoo, ladder, monkeypatch, caplog):
+    def fail(kernels, step):
+        raise RecordingFailed("operation not permitted")
+
+    monkeypatch.setattr(CpuKernels, "record", fail)
+    specimen = zoo.get("llama")
+    with caplog.at_level(logging.WARNING), Engine(specimen.path, **SETTINGS) as engine:
+        assert engine.generate(ROWS)[0]["token_ids"] == specimen.greedy
+        assert engine.report()["fallbacks"] == ["CUDA graphs"] and "operation not permitted" in caplog.text
+    with pytest.raises(UserError, match="operation not permitted"):
+        Engine(specimen.path, kernels="cpu", **SETTINGS)
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek-v3"])
+def test_the_rehearsal_runs_a_full_chunk_at_the_end_of_the_context(zoo, monkeypatch, family):
+    with Engine(zoo.get(family).path, engine={"max_batch_tokens": 100, "max_seqs": 7}, **SETTINGS) as engine:
+        rank, seen = engine._runtime().pipeline._rank, []
+        rank.stage.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[1].positions.tolist()))
+        rehearse(rank.job, rank.stage, rank.kernels, rank.cache_dtype, rank.device)
+    assert seen == [[511] * 7, list(range(412, 512))]
+
+
+def test_the_cache_takes_what_the_worst_step_leaves(monkeypatch):
+    peak = [300]
+    stand_ins = {"memory_reserved": lambda: 300, "max_memory_reserved": lambda: peak[0]}
+    stand_ins |= {"mem_get_info": lambda: (650, 1000), "synchronize": list, "reset_peak_memory_stats": list}
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    assert memory.left_on_card(lambda: peak.insert(0, 420)) == 650 - 120 - 40
+
+
+def test_running_out_of_memory_names_the_rank_and_the_key(zoo, monkeypatch):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    with Engine(zoo.get("llama").path, **SETTINGS) as engine:
+        monkeypatch.setattr(CpuKernels, "swiglu", fail)
+        with pytest.raises(UserError, match=r"Rank 0 has no memory .* 13 tokens\. Lower engine\.max_batch_tokens"):
+            engine.generate(ROWS[0])
+    monkeypatch.setattr("parallel.rank.Loader.load", fail)
+    with pytest.raises(UserError, match=r"Rank 0 has no memory .* weights\. Raise mapping\.pp_size"):
+        Engine(zoo.get("llama").path, kernels="reference", **SETTINGS)
+
+
+def test_a_rank_takes_the_card_of_its_local_rank(monkeypatch):
+    bound = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", bound.append)
+    assert hardware.bind("cuda", 1, Place(3, 4, 1, 2)) == torch.device("cuda", 1) and bound == [1]
+    with pytest.raises(UserError, match=r"4 rank.*sees 2"):
+        hardware.bind("cuda", 1, Place(0, 4, 0, 4))
+
+
+@pytest.mark.parametrize(("native", "expected"), [(True, torch.bfloat16), (False, torch.float16)])
+def test_auto_takes_bfloat16_only_where_the_card_has_it(monkeypatch, native, expected):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
+    assert hardware.dtypes("auto", torch.device("cuda")) == (expected, expected)

@@ -1,0 +1,46 @@
+"""Under torchrun: run a mixed load on several mappings, and write down each rank's calls to torch.distributed."""
+
+import atexit
+import json
+import os
+import random
+import sys
+from pathlib import Path
+
+import torch.distributed as dist
+
+from launcher import Engine
+
+model, folder, *layouts = sys.argv[1:]
+calls = []
+atexit.register(lambda: Path(folder, f"{os.environ['RANK']}.json").write_text(json.dumps(calls)))
+
+
+def trace(name, kind, tensor_at):
+    original = getattr(dist, name)
+
+    def traced(*arguments, group=None):
+        tensor = arguments[tensor_at]
+        members = [arguments[1]] if kind in ("send", "receive") else dist.get_process_group_ranks(group)
+        calls.append(
+            [kind, None if group is None else group.group_name, members, list(tensor.shape), str(tensor.dtype)]
+        )
+        return original(*arguments, group=group)
+
+    setattr(dist, name, traced)
+
+
+for traced_call in [("isend", "send", 0), ("irecv", "receive", 0), ("recv", "receive", 0)]:
+    trace(*traced_call)
+trace("all_reduce", "all_reduce", 0)
+trace("all_gather", "all_gather", 1)
+
+pick = random.Random(0)
+rows = [{"prompt_ids": pick.choices(range(3, 290), k=pick.randint(1, 50))} for _ in range(6)]
+for layout in layouts:
+    pp_size, tp_size = map(int, layout.split("x"))
+    limits = {"max_batch_tokens": 20, "context": 64, "cache_tokens": 128}
+    with Engine(model, threads=1, mapping={"pp_size": pp_size, "tp_size": tp_size}, engine=limits) as engine:
+        engine.generate(rows, max_tokens=6, temperature=2, top_p=0.95, seed=0)
+        engine.score(rows[:2])
+        engine.report()
