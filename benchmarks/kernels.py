@@ -25,13 +25,18 @@ def best_seconds(run: Callable[[], object]) -> float:
     return min(timeit.repeat(run, number=1, repeat=max(3, int(0.3 / once))))
 
 
-def time_matmul(kernels: CpuKernels, kind: QuantType, rows: int, columns: int, tokens: list[int]) -> None:
+def time_matmul(kernels: CpuKernels, kind: QuantType, shape: list[int], tokens: list[int]) -> None:
+    rows, columns = shape
     data = random_weight(kind, rows, columns).data
     weights = cycle([Packed(data.clone(), kind) for _ in range(COLD_BYTES // data.numel() + 1)])
+
+    def multiply(x: torch.Tensor) -> None:
+        kernels.matmul(x, next(weights))
+
     line = f"{kind.name:8}"
     for count in tokens:
         x = torch.randn(count, columns)
-        seconds = best_seconds(lambda x=x: kernels.matmul(x, next(weights)))
+        seconds = best_seconds(partial(multiply, x))
         line += f" | {count:4} tokens {count * rows * columns / seconds / 1e9:6.1f} GMAC/s"
         line += f" {data.numel() / seconds / 1e9:5.1f} GB/s" if count == 1 else ""
     print(line, flush=True)
@@ -67,7 +72,7 @@ def main() -> None:
     print(f"{kernels.path}, {args.threads} threads")
     offered = [kind.name for kind in QuantType if kernels.offers(("matmul", kind))]
     for name in offered if args.types is None else args.types:
-        time_matmul(kernels, QuantType[name], *args.shape, args.tokens)
+        time_matmul(kernels, QuantType[name], args.shape, args.tokens)
     for context in args.contexts:
         for name in ATTENTION:
             for tokens in (1, min(context, 64)):

@@ -22,7 +22,7 @@ class _Recording:
     player: Player
     segments: list[Callable[[], object]] = field(default_factory=list)  # tapes, and the host's actions between them
     entries: list[bytes] = field(default_factory=list)  # of the tape being written
-    inputs: list[Tensor] = field(default_factory=list)  # kept alive, since a tape holds only their addresses
+    inputs: dict[int, Tensor] = field(default_factory=dict)  # by storage; kept alive, as a tape has only addresses
 
     def cut(self) -> None:
         if self.entries:
@@ -162,7 +162,7 @@ class CpuKernels(Kernels):
         for argument in (out, *arguments):
             tensor = argument.data if isinstance(argument, Packed) else argument
             if isinstance(tensor, Tensor) and not self._recorded_pool.holds(tensor):
-                self._recording.inputs.append(tensor)
+                self._recording.inputs[tensor.untyped_storage().data_ptr()] = tensor
 
 
 def _with_heads(x: Tensor) -> Tensor:

@@ -22,18 +22,16 @@ static void expand_block(Format f, const vu *block, Matrix out) {
     }
 }
 
-// `count` columns of LANES rows, from column `first` on. Both are whole blocks.
-static void expand_panel(int64_t type, Rows rows, const Table *table, int64_t first, int64_t count, Matrix out) {
+// `count` columns of LANES rows, in whole blocks.
+static void expand_panel(int64_t type, Rows rows, const Table *table, int64_t count, Matrix out) {
     if (is_float(type)) {
         for (int r = 0; r < LANES; r++) {
-            const uint8_t *row = rows.data + r * rows.stride + first * float_bytes(type);
-            FOR_FLOAT_TYPE(type, read_floats, row_of(out, r), row, count);
+            FOR_FLOAT_TYPE(type, read_floats, row_of(out, r), rows.data + r * rows.stride, count);
         }
         return;
     }
     const Format f = QUANTIZED[type].format;
     vu block[unpacked_size(f)];
-    rows.data += first / f.block * f.bytes;
     for (int64_t column = 0; column < count; column += f.block, rows.data += f.bytes) {
         QUANTIZED[type].unpack_panel(rows, table, 1, block);
         expand_block(f, block, corner(out, 0, column));
@@ -54,7 +52,7 @@ OPERATION(embed) {
         int64_t row = *(int32_t *)at(&e->tokens, token, 0) - e->first;
         Matrix values = {(float *)thread->own, 0};  // every lane reads the same row, and writes it to the same place
         if (row < 0 || row >= e->weight.size[1]) memset(values.data, 0, size * sizeof(float));
-        else expand_panel(e->weight.type, (Rows){at(&e->weight, 0, row), 0}, table_of(&e->table), 0, size, values);
+        else expand_panel(e->weight.type, (Rows){at(&e->weight, 0, row), 0}, table_of(&e->table), size, values);
         memcpy(at(&e->out, token, 0), values.data, size * sizeof(float));
     }
     return true;
@@ -66,23 +64,27 @@ typedef struct {
 } TransposedProduct;
 
 enum { STRIP = 256, STRIP_ROWS = 32, STRIP_TOKENS = 96 };  // a strip of columns is whole blocks of any type
+enum { STRIP_STRIDE = STRIP + LINE / sizeof(float) };       // as `padded` would make it
 
 typedef struct {
-    float sums[STRIP_TOKENS][STRIP + 16], weights[STRIP_ROWS][STRIP + 16];
+    float sums[STRIP_TOKENS][STRIP_STRIDE], weights[STRIP_ROWS][STRIP_STRIDE];
 } StripScratch;
 
 static void multiply_strip(const TransposedProduct *p, int64_t head, int64_t column, int64_t token,
                            StripScratch *scratch) {
     const int64_t depth = p->weight.size[1], columns = least(STRIP, p->weight.size[2] - column);
     const int64_t tokens = least(STRIP_TOKENS, p->x.size[0] - token);
-    Matrix sums = {*scratch->sums, STRIP + 16}, weights = {*scratch->weights, STRIP + 16};
+    const int64_t skip = bytes_of(p->weight.type, column), bytes = bytes_of(p->weight.type, columns);
+    Matrix sums = {*scratch->sums, STRIP_STRIDE}, weights = {*scratch->weights, STRIP_STRIDE};
     Matrix x = {at(&p->x, token, head), p->x.stride[0] / (int64_t)sizeof(float)};
     memset(sums.data, 0, tokens * sizeof *scratch->sums);
     for (int64_t first = 0; first < depth; first += STRIP_ROWS) {
         int64_t count = least(STRIP_ROWS, depth - first);
         for (int64_t row = 0; row < count; row += LANES) {
             Rows rows = whole_rows(&p->weight, head, first + row, LANES, (uint8_t *)(scratch + 1));
-            expand_panel(p->weight.type, rows, table_of(&p->table), column, columns, corner(weights, row, 0));
+            rows.data += skip;
+            for (int r = 0; r < LANES; r++) prefetch(rows.data + (STRIP_ROWS + r) * rows.stride, bytes);
+            expand_panel(p->weight.type, rows, table_of(&p->table), columns, corner(weights, row, 0));
         }
         gemm(sums, corner(x, 0, first), weights, tokens, columns, count, true);
     }

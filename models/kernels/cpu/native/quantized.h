@@ -140,12 +140,13 @@ EXPORT bool SYMBOL(PATH, has_type)(int type) {
     return is_float(type) || (type < (int)(sizeof QUANTIZED / sizeof *QUANTIZED) && QUANTIZED[type].format.block);
 }
 
-// A weight is [matrices, rows, columns]. Its last size counts values, not bytes.
-INLINE int64_t row_bytes(const View *weight) {
-    if (is_float(weight->type)) return weight->size[2] * float_bytes(weight->type);
-    Format f = QUANTIZED[weight->type].format;
-    return weight->size[2] / f.block * f.bytes;
+INLINE int64_t bytes_of(int64_t type, int64_t columns) {
+    if (is_float(type)) return columns * float_bytes(type);
+    return columns / QUANTIZED[type].format.block * QUANTIZED[type].format.bytes;
 }
+
+// A weight is [matrices, rows, columns]. Its last size counts values, not bytes.
+INLINE int64_t row_bytes(const View *weight) { return bytes_of(weight->type, weight->size[2]); }
 
 // `count` rows from `first` on. Where the matrix ends before them, they are a copy in `spare`, filled up with zeros.
 static Rows whole_rows(const View *weight, int64_t matrix, int64_t first, int count, uint8_t *spare) {

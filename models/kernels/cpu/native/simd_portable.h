@@ -20,8 +20,12 @@ INLINE void transpose_quads(vu v[4]) {
     UNROLL for (int i = 0; i < 4; i++) v[i] = (vu){a[i], b[i], c[i], d[i]};
 }
 
-INLINE vu gather(const uint32_t *table, const uint32_t *i) {
-    return (vu){table[i[0]], table[i[1]], table[i[2]], table[i[3]]};
+// The entries that the low halves of LANES words name, and those that the high halves name.
+INLINE void gather(const uint32_t *table, const uint32_t *indices, vu out[2]) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        const uint16_t *i = (const uint16_t *)indices + half;
+        out[half] = (vu){table[i[0]], table[i[2]], table[i[4]], table[i[6]]};
+    }
 }
 
 // Replace each byte, which is below 16, by that entry of the table.

@@ -12,11 +12,22 @@ INLINE __m256i load_two_quads(const uint8_t *data, int64_t stride) {
     return _mm256_blend_epi32(_mm256_castsi128_si256(load_16(data)), high, 0xf0);
 }
 
-// Loads and blends beat the gather instruction on AMD, and on Intel with the microcode against Downfall.
-INLINE __m256i gather_eight(const uint32_t *table, const uint32_t *index) {
-#define ENTRY(i) _mm256_set1_epi32(table[index[i]])
-#define TWO(i) _mm256_blend_epi32(ENTRY(i), ENTRY(i + 1), 0xaa)
-    return _mm256_blend_epi32(_mm256_blend_epi32(TWO(0), TWO(2), 0xcc), _mm256_blend_epi32(TWO(4), TWO(6), 0xcc), 0xf0);
+// Loads and blends beat the gather instruction on AMD, and on Intel with the microcode against Downfall. The loads are
+// what limits them, so each load of indices takes two. `volatile` keeps the compiler from extracting those instead.
+INLINE void gather_eight(const uint32_t *table, const volatile uint32_t *indices, __m256i out[2]) {
+    __m256i twos[2][4];
+    UNROLL for (int i = 0; i < 4; i++) {
+        uint32_t even = indices[2 * i], odd = indices[2 * i + 1];
+        UNROLL for (int half = 0; half < 2; half++, even >>= 16, odd >>= 16) {
+            __m256i first = _mm256_set1_epi32(table[even & 0xffff]), second = _mm256_set1_epi32(table[odd & 0xffff]);
+            twos[half][i] = _mm256_blend_epi32(first, second, 0xaa);
+        }
+    }
+    UNROLL for (int half = 0; half < 2; half++) {
+        const __m256i *two = twos[half];
+        __m256i low = _mm256_blend_epi32(two[0], two[1], 0xcc), high = _mm256_blend_epi32(two[2], two[3], 0xcc);
+        out[half] = _mm256_blend_epi32(low, high, 0xf0);
+    }
 }
 
 #if LANES == 8
@@ -26,7 +37,11 @@ typedef __m256 xf;
 typedef __m128i xh;
 
 INLINE vu load_quads(const uint8_t *data, int64_t stride) { return (vu)load_two_quads(data, stride); }
-INLINE vu gather(const uint32_t *table, const uint32_t *index) { return (vu)gather_eight(table, index); }
+
+INLINE void gather(const uint32_t *table, const uint32_t *indices, vu out[2]) {
+    gather_eight(table, indices, (xi *)out);
+}
+
 INLINE xi repeat_16(const void *data) { return _mm256_broadcastsi128_si256(load_16(data)); }
 INLINE xi with_signs_of(xi w, xi x) { return _mm256_sign_epi8(x, w); }
 INLINE xi max_quads(xi v) { return _mm256_max_epi32(v, _mm256_permute2x128_si256(v, v, 1)); }
@@ -52,8 +67,10 @@ INLINE vu load_quads(const uint8_t *data, int64_t stride) {
     return join(load_two_quads(data, stride), load_two_quads(data + 2 * stride, stride));
 }
 
-INLINE vu gather(const uint32_t *table, const uint32_t *index) {
-    return join(gather_eight(table, index), gather_eight(table, index + 8));
+INLINE void gather(const uint32_t *table, const uint32_t *indices, vu out[2]) {
+    __m256i low[2], high[2];
+    gather_eight(table, indices, low), gather_eight(table, indices + 8, high);
+    out[0] = join(low[0], high[0]), out[1] = join(low[1], high[1]);
 }
 
 INLINE xi repeat_16(const void *data) { return _mm512_broadcast_i32x4(load_16(data)); }

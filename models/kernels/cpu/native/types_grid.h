@@ -6,16 +6,36 @@
 #pragma once
 #include "sink.h"
 
-// The codes of `count` values.
-INLINE void points_of_four(const Table *table, const vu *indices, int count, vu *codes) {
-    UNROLL for (int i = 0; i < count / 4; i++) codes[i] = gather(table->grid, (const uint32_t *)(indices + i));
+// The indices of four points, 16 bits each: points 0 and 2 share a lane, and so do 1 and 3.
+typedef struct {
+    vu pairs[2];
+} Indices;
+
+// The low 8 bits of point i are byte i of `low`. Its `count` high bits are in `high`, from bit i * `step` on.
+INLINE Indices indices_of(vu low, vu high, int step, int count) {
+    vu both = (high & 0xff) | (move_bits(high, 2 * step, 16) & 0xff0000);
+    Indices indices;
+    UNROLL for (int i = 0; i < 2; i++) {
+        vu tops = move_bits(both, i * step, 8) & ((1u << count) - 1) * 0x01000100;
+        indices.pairs[i] = (low >> 8 * i & 0x00ff00ff) | tops;
+    }
+    return indices;
 }
 
-INLINE void points_of_eight(const Table *table, const vu *indices, int count, vu *codes) {
-    UNROLL for (int i = 0; i < count / 8; i++) {
-        vu point = gather(table->grid, (const uint32_t *)(indices + i));
-        codes[2 * i] = byte_fields(point, 0, 4), codes[2 * i + 1] = byte_fields(point, 4, 4);
+INLINE Indices byte_indices(vu low) { return indices_of(low, (vu){0}, 0, 0); }
+
+INLINE void points_of_four(const Table *table, const Indices *indices, vu codes[4]) {
+    UNROLL for (int i = 0; i < 2; i++) {
+        vu points[2];
+        gather(table->grid, (const uint32_t *)(indices->pairs + i), points);
+        codes[i] = points[0], codes[i + 2] = points[1];
     }
+}
+
+INLINE void points_of_eight(const Table *table, const Indices *indices, vu codes[8]) {
+    vu points[4];
+    points_of_four(table, indices, points);
+    UNROLL for (int i = 0; i < 8; i++) codes[i] = byte_fields(points[i / 2], i % 2 * 4, 4);
 }
 
 // Turn 32 codes and a word of their signs into values. The upper 8 levels are the negatives of the lower 8.
@@ -46,27 +66,31 @@ INLINE void put_two_groups(Sink *sink, int pair, const vu values[8], const vu *s
 }
 
 UNPACK(IQ2_XXS) {
-    vu words[16], indices[8][4], codes[8];
+    vu words[16], codes[8];
+    Indices indices[8];
     load_words(rows, 2, 16, words);
+    for (int g = 0; g < 8; g++) indices[g] = byte_indices(words[2 * g]);
     for (int g = 0; g < 8; g++) {
-        UNROLL for (int i = 0; i < 4; i++) indices[g][i] = byte_of(words + 2 * g, i);
-    }
-    for (int g = 0; g < 8; g++) {
-        points_of_eight(table, indices[g], 32, codes);
+        points_of_eight(table, indices + g, codes);
         put_xxs_group(table, sink, g, codes, words[2 * g + 1]);
     }
     put_factor(sink, low_f16(word_from(rows, 0)) * 0.125f);
 }
 
 UNPACK(IQ2_XS) {
-    vu words[16], tail[4], indices[32], codes[8];  // 16 bits a point: its index, then seven signs
+    vu words[16], tail[4], codes[8];  // 16 bits a point: its index, then seven signs
+    Indices indices[8];
     load_words(rows, 2, 16, words);
     load_words(rows, 58, 4, tail);
-    for (int i = 0; i < 16; i++) indices[2 * i] = field(words[i], 0, 9), indices[2 * i + 1] = field(words[i], 16, 9);
+    for (int pair = 0; pair < 8; pair++) {
+        UNROLL for (int i = 0; i < 2; i++) {
+            indices[pair].pairs[i] = field(words[2 * pair], 16 * i, 9) | field(words[2 * pair + 1], 16 * i, 9) << 16;
+        }
+    }
     for (int pair = 0; pair < 8; pair++) {
         vu signs = {0};
         UNROLL for (int i = 0; i < 4; i++) signs |= field(words[2 * pair + i / 2], i % 2 * 16 + 9, 7) << 8 * i;
-        points_of_eight(table, indices + 4 * pair, 32, codes);
+        points_of_eight(table, indices + pair, codes);
         apply_signs(table, with_parity(signs), codes);
         put_two_groups(sink, pair, codes, tail + 2);
     }
@@ -74,14 +98,12 @@ UNPACK(IQ2_XS) {
 }
 
 UNPACK(IQ2_S) {
-    vu words[20], indices[8][4], codes[8];  // 8 words of indices, 8 of signs, 2 of the indices' high bits, 2 of scales
+    vu words[20], codes[8];  // 8 words of indices, 8 of signs, 2 of the indices' high bits, 2 of scales
+    Indices indices[8];
     load_words(rows, 2, 20, words);
+    for (int pair = 0; pair < 8; pair++) indices[pair] = indices_of(words[pair], byte_of(words + 16, pair), 2, 2);
     for (int pair = 0; pair < 8; pair++) {
-        vu high = byte_of(words + 16, pair);
-        UNROLL for (int i = 0; i < 4; i++) indices[pair][i] = byte_of(words + pair, i) | field(high, 2 * i, 2) << 8;
-    }
-    for (int pair = 0; pair < 8; pair++) {
-        points_of_eight(table, indices[pair], 32, codes);
+        points_of_eight(table, indices + pair, codes);
         apply_signs(table, words[8 + pair], codes);
         put_two_groups(sink, pair, codes, words + 18);
     }
@@ -89,28 +111,25 @@ UNPACK(IQ2_S) {
 }
 
 UNPACK(IQ3_XXS) {
-    vu words[24], indices[8][8], codes[8];
+    vu words[24], codes[8];
+    Indices indices[16];
     load_words(rows, 2, 24, words);
+    for (int i = 0; i < 16; i++) indices[i] = byte_indices(words[i]);
     for (int g = 0; g < 8; g++) {
-        UNROLL for (int i = 0; i < 8; i++) indices[g][i] = byte_of(words + 2 * g, i);
-    }
-    for (int g = 0; g < 8; g++) {
-        points_of_four(table, indices[g], 32, codes);
+        UNROLL for (int i = 0; i < 2; i++) points_of_four(table, indices + 2 * g + i, codes + 4 * i);
         put_xxs_group(table, sink, g, codes, words[16 + g]);
     }
     put_factor(sink, low_f16(word_from(rows, 0)) * 0.25f);
 }
 
 UNPACK(IQ3_S) {
-    vu words[27], indices[8][8], codes[8];  // 16 words of indices, 2 of their ninth bits, 8 of signs, 1 of scales
+    vu words[27], codes[8];  // 16 words of indices, 2 of their ninth bits, 8 of signs, 1 of scales
+    Indices indices[16];
     load_words(rows, 2, 24, words);
     load_words(rows, 94, 4, words + 23);
+    for (int i = 0; i < 16; i++) indices[i] = indices_of(words[i], words[16 + i / 8] >> i % 8 * 4, 1, 1);
     for (int g = 0; g < 8; g++) {
-        vu ninth = byte_of(words + 16, g);
-        UNROLL for (int i = 0; i < 8; i++) indices[g][i] = byte_of(words + 2 * g, i) | field(ninth, i, 1) << 8;
-    }
-    for (int g = 0; g < 8; g++) {
-        points_of_four(table, indices[g], 32, codes);
+        UNROLL for (int i = 0; i < 2; i++) points_of_four(table, indices + 2 * g + i, codes + 4 * i);
         apply_signs(table, words[18 + g], codes);
         put_group(sink, g, codes, odd_scale(words + 26, g));
     }
@@ -121,17 +140,14 @@ UNPACK(IQ3_S) {
 
 UNPACK(IQ1_S) {
     // 8 words of indices, then 16 bits a group: 4 x 3 high bits, the scale, the sign of the eighth.
-    vu words[12], indices[8][4], codes[8];
+    vu words[12], codes[8];
+    Indices indices[8];
     load_words(rows, 2, 12, words);
-    UNROLL for (int g = 0; g < 8; g++) {
-        UNROLL for (int i = 0; i < 4; i++) {
-            indices[g][i] = byte_of(words + g, i) | (move_bits(words[8 + g / 2], g % 2 * 16 + 3 * i, 8) & 0x700);
-        }
-    }
+    UNROLL for (int g = 0; g < 8; g++) indices[g] = indices_of(words[g], words[8 + g / 2] >> g % 2 * 16, 3, 3);
     for (int pair = 0; pair < 4; pair++) {
         vu rest = words[8 + pair], scales = (rest >> 11 & 0x000e000e) | 0x00010001;
         UNROLL for (int half = 0; half < 2; half++) {
-            points_of_eight(table, indices[2 * pair + half], 32, codes);
+            points_of_eight(table, indices + 2 * pair + half, codes);
             put_group(sink, 2 * pair + half, codes, field(scales, 16 * half, 16));
         }
         put_minima(sink, pair, (vu)((vpairs)scales * (vpairs)((rest >> 14 & 0x00020002) + 0x00070007)));
@@ -142,21 +158,23 @@ UNPACK(IQ1_S) {
 
 UNPACK(IQ1_M) {
     // 8 words of indices, 4 with a nibble a point (3 high bits, the sign of the eighth), 2 of scales.
-    vu words[14], indices[32], codes[4];
+    vu words[14], codes[8];
+    Indices indices[8];
     load_words(rows, 0, 12, words);
     load_words(rows, 40, 4, words + 10);
-    for (int w = 0; w < 4; w++) {
-        UNROLL for (int i = 0; i < 8; i++) {
-            indices[8 * w + i] = byte_of(words + 2 * w, i) | (move_bits(words[8 + w], 4 * i, 8) & 0x700);
-        }
+    for (int pair = 0; pair < 8; pair++) {
+        indices[pair] = indices_of(words[pair], words[8 + pair / 2] >> pair % 2 * 16, 4, 3);
     }
-    for (int g = 0; g < 16; g++) {
-        vu plus = ~byte_of(words + 8, g);
-        points_of_eight(table, indices + 2 * g, 16, codes);
-        UNROLL for (int i = 0; i < 4; i++) {
+    for (int pair = 0; pair < 8; pair++) {
+        vu plus = ~words[8 + pair / 2] >> pair % 2 * 16;
+        vu scales = words[12 + pair / 4] >> (pair / 2 % 2 * 16 + pair % 2 * 6);
+        points_of_eight(table, indices + pair, codes);
+        UNROLL for (int i = 0; i < 8; i++) {
             codes[i] = codes[i] << 3 | ((vu)signed_field(plus, i / 2 * 4 + 3, 1) & 0x02020202);
         }
-        put_group(sink, g, codes, 2 * field(words[12 + g / 8], g / 4 % 2 * 16 + g % 4 * 3, 3) + 1);
+        UNROLL for (int i = 0; i < 2; i++) {
+            put_group(sink, 2 * pair + i, codes + 4 * i, 2 * field(scales, 3 * i, 3) + 1);
+        }
     }
     vu factor = {0};  // its four nibbles top the 16-bit halves of the scales
     UNROLL for (int i = 0; i < 4; i++) factor |= field(words[12 + i / 2], i % 2 * 16 + 12, 4) << 4 * i;
