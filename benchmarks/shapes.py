@@ -1,0 +1,115 @@
+"""Write a GGUF file with a real model's shapes and types, and random blocks. It is for speed and memory only.
+
+python benchmarks/shapes.py llama-1b llama-1b.gguf
+"""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as QuantType
+
+from models.kernels.samples import random_weight
+
+Tensors = dict[str, tuple[tuple[int, ...], str]]  # name: (shape, type)
+
+
+class Model(NamedTuple):
+    architecture: str
+    keys: dict[str, Any]
+    tensors: Tensors
+
+
+def dense(architecture: str, sizes: tuple[int, ...], usual: str, finer: str, ends: tuple[str, ...]) -> Model:
+    """As in llama.cpp's Q4_K_M, half of the layers have the finer type for V and the down projection."""
+    layers, width, heads, kv_heads, inner, vocabulary = sizes
+    kv_width = width // heads * kv_heads
+    tensors: Tensors = {
+        name: ((vocabulary, width), kind) for name, kind in zip(("token_embd", "output"), ends, strict=False)
+    }
+    for index in range(layers):
+        mixed = finer if index % 2 else usual
+        block = {"attn_q": ((width, width), usual), "attn_output": ((width, width), usual)}
+        block |= {"attn_k": ((kv_width, width), usual), "attn_v": ((kv_width, width), mixed)}
+        block |= {"ffn_gate": ((inner, width), usual), "ffn_up": ((inner, width), usual)}
+        block |= {"ffn_down": ((width, inner), mixed)}
+        tensors |= {f"blk.{index}.{name}": entry for name, entry in block.items()}
+    keys = {"attention.head_count": heads, "attention.head_count_kv": kv_heads, "feed_forward_length": inner}
+    return Model(architecture, {"block_count": layers, "embedding_length": width, **keys}, tensors)
+
+
+def deepseek(layers: int, experts: int, vocabulary: int) -> Model:
+    """Expert layers of DeepSeek-R1 UD-IQ1_S, in the older attention layout that its files have."""
+    width, heads, inner = 7168, 128, 2048
+    block: Tensors = {
+        "attn_q_a": ((1536, width), "Q4_K"),
+        "attn_q_a_norm": ((1536,), "F32"),
+        "attn_q_b": ((heads * 192, 1536), "Q4_K"),
+        "attn_kv_a_mqa": ((576, width), "Q6_K"),
+        "attn_kv_a_norm": ((512,), "F32"),
+        "attn_kv_b": ((heads * 256, 512), "Q6_K"),
+        "attn_output": ((width, heads * 128), "Q4_K"),
+        "ffn_gate_inp": ((experts, width), "F32"),
+        "ffn_down_exps": ((experts, width, inner), "IQ1_S"),
+        "ffn_down_shexp": ((width, inner), "Q6_K"),
+    }
+    for name in ("ffn_gate", "ffn_up"):
+        block |= {f"{name}_exps": ((experts, inner, width), "IQ1_S"), f"{name}_shexp": ((inner, width), "Q5_K")}
+    tensors: Tensors = {"token_embd": ((vocabulary, width), "Q4_K"), "output": ((vocabulary, width), "Q6_K")}
+    tensors |= {f"blk.{index}.{name}": entry for index in range(layers) for name, entry in block.items()}
+    attention = {"head_count": heads, "head_count_kv": heads, "key_length": 192, "value_length": 128}
+    attention |= {"q_lora_rank": 1536, "kv_lora_rank": 512}
+    routing = {"count": experts, "used_count": 8, "shared_count": 1, "feed_forward_length": inner, "gating_func": 2}
+    keys = {"block_count": layers, "embedding_length": width, "feed_forward_length": 18432, "rope.dimension_count": 64}
+    keys |= {f"attention.{key}": value for key, value in attention.items()}
+    keys |= {f"expert_{key}": value for key, value in (routing | {"weights_norm": True}).items()}
+    return Model("deepseek2", keys, tensors)
+
+
+MODELS = {
+    "qwen-0.5b": dense("qwen2", (24, 896, 14, 2, 4864, 151936), "Q4_0", "Q4_0", ("Q8_0",)),
+    "llama-1b": dense("llama", (16, 2048, 32, 8, 8192, 128256), "Q4_K", "Q6_K", ("Q6_K",)),
+    "llama-8b": dense("llama", (32, 4096, 32, 8, 14336, 128256), "Q4_K", "Q6_K", ("Q4_K", "Q6_K")),
+    "r1-4layers": deepseek(4, 64, 8192),
+}
+
+
+def write(model: Model, path: Path) -> None:
+    vocabulary, width = model.tensors["token_embd"][0]
+    norms = [f"blk.{n}.{name}_norm" for n in range(model.keys["block_count"]) for name in ("attn", "ffn")]
+    tensors = model.tensors | dict.fromkeys([*norms, "output_norm"], ((width,), "F32"))
+
+    writer = gguf.GGUFWriter(path, model.architecture)
+    for key, value in (model.keys | {"context_length": 32768, "attention.layer_norm_rms_epsilon": 1e-5}).items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{model.architecture}.{key}", value, kind)
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens + [f"word{n}" for n in range(len(tokens), vocabulary)])
+    writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * (vocabulary - len(tokens)))
+
+    for name, (shape, kind) in tensors.items():
+        size = math.prod(gguf.quant_shape_to_byte_shape(shape, QuantType[kind]))
+        writer.add_tensor_info(f"{name}.weight", shape, np.dtype(np.float32), size, QuantType[kind])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for seed, (name, (shape, kind)) in enumerate(tensors.items()):
+        if name.endswith("norm"):  # small, so that sums over random blocks stay moderate
+            writer.write_tensor_data(np.full(shape, 0.3 * shape[0] ** -0.5, np.float32))
+        else:
+            writer.write_tensor_data(random_weight(QuantType[kind], *shape, seed=seed).data.numpy())
+    writer.close()
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("name", choices=MODELS)
+    parser.add_argument("output", type=Path)
+    arguments = parser.parse_args()
+    if arguments.output.exists():
+        parser.error(f"{arguments.output} already exists")
+    write(MODELS[arguments.name], arguments.output)
