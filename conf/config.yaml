@@ -8,7 +8,7 @@ defaults:
   - override hydra/hydra_logging: none
 
 hydra:
-  # A run leaves nothing behind but what it was asked to write.
+  # A single run leaves nothing behind but what it was asked to write.
   run:
     dir: .
   output_subdir: null

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
-from launcher.rows.prompts import Prompt
+from launcher.rows.prompts import Prompt, prompts_from
 from launcher.settings import DEFAULT_MODEL, Config, Sampling, validate
 from models.errors import UserError
 
@@ -77,15 +77,11 @@ class Engine:
         return self._loaded
 
     def _prompts(self, prompts: Prompts) -> Iterator[Prompt]:
-        for index, prompt in enumerate([prompts] if isinstance(prompts, str | dict) else prompts):
-            if isinstance(prompt, str):
-                yield Prompt(index, prompt, templated=self._config.chat_template)
-            else:
-                yield Prompt.from_row(prompt, index)
+        rows = [prompts] if isinstance(prompts, str | dict) else prompts
+        templated = self._config.chat_template
+        return prompts_from(Prompt(n, row, templated) if isinstance(row, str) else row for n, row in enumerate(rows))
 
     def _sampling(self, changes: dict[str, Any]) -> Sampling:
-        if isinstance(changes.get("stop"), str):
-            changes["stop"] = [changes["stop"]]
         return validate(Sampling, {**asdict(self._config.sampling), **changes}, "sampling.")
 
 

@@ -4,10 +4,13 @@ Left alone, its grammar refuses commas, quotes and Chinese, reads `true` and `[a
 """
 
 import json
+import logging
 import re
 from contextlib import suppress
 
 from hydra.core.override_parser.types import Quote, QuotedString
+
+log = logging.getLogger(__name__)
 
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
 _TAKE_A_VALUE = {
@@ -43,7 +46,8 @@ def _rewrite(argument: str, sweep: bool) -> str:
     if key == "sampling.stop":
         return f"{key}={_stop_list(value)}"
     if key.startswith("metadata."):
-        return f"++{key}={value}"  # any key may be named, without Hydra's + for a new one
+        # Any key may be named, without Hydra's + for a new one.
+        return f"++{key}={_text(value) if key.endswith('chat_template') else value}"
     if sweep and key in ("model", "input"):
         return f"{key}={','.join(map(_text, value.split(',')))}"
     if sweep and key in ("output", "report"):
@@ -58,7 +62,15 @@ def _stop_list(value: str) -> str:
     if not (value.startswith("[") and value.endswith("]")):
         return f"[{_text(value)}]"
     with suppress(ValueError, RecursionError):
-        return f"[{','.join(_text(str(item)) for item in json.loads(value))}]"
+        if all(isinstance(item, str) for item in json.loads(value)):
+            return f"[{','.join(map(_text, json.loads(value)))}]"
+    if re.fullmatch(r"\[[^,'\"]+\]", value):
+        log.warning(
+            "sampling.stop=%s is a list of the text %s. To keep the brackets, write '[\"%s\"]'.",
+            value,
+            value[1:-1],
+            value,
+        )
     return _inert(value)
 
 

@@ -30,7 +30,9 @@ def main() -> NoReturn:
 
             follow_unless_first()
         else:  # unwind, so that the other ranks and any half-written file go too
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            for ending in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
+                    signal.signal(ending, lambda number, _: sys.exit(128 + number))
         status = for_each_job(_run_task)
     except UserError as error:
         print(f"ggufrun: error: {error}", file=sys.stderr)

@@ -47,6 +47,10 @@ def for_each_job(job: Callable[[Config], int]) -> int:
             raise carrier.args[0] from None
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise _explain(error) from error
+    except ValueError as error:
+        if "Config group override" not in str(error):
+            raise
+        raise UserError("A preset such as mapping= cannot be null. Leave it out.") from error
     return max(statuses)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError, field_validator
 
 from models.errors import UserError
 from parallel.request import MappingRequest
@@ -34,6 +34,11 @@ class Sampling:
     stop: list[str] = field(default_factory=list, metadata={"description": "texts that end a generation"})
     ignore_eos: bool = _key(False, "carry on past an end token")
 
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
     def __post_init__(self) -> None:
         if "" in self.stop:
             raise UserError("sampling.stop holds an empty text, which would end every generation at once. Remove it.")
@@ -42,7 +47,7 @@ class Sampling:
 @dataclass(frozen=True)
 class Limits:
     max_batch_tokens: int = _key(512, "tokens a step", ge=1)
-    max_seqs: int = _key(32, "sequences at once", ge=1, le=65536)
+    max_seqs: int = _key(32, "sequences at once", ge=1, le=4096)
     context: int | None = _key(None, "tokens a sequence; null is the model's, if the cache holds it", ge=2, le=1 << 30)
     cache_tokens: int | None = _key(None, "size of the cache; null is max_seqs x context, if memory allows", ge=2)
 

@@ -1,9 +1,11 @@
 """What memory a rank has, and how much of it the cache may take."""
 
+import errno
 import re
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -11,12 +13,30 @@ import torch
 
 from parallel.place import Place
 
+_LIMIT_FILES = {"": "sys/fs/cgroup{}/memory.max", "memory": "sys/fs/cgroup/memory{}/memory.limit_in_bytes"}  # v2, v1
 _CARD_MARGIN = 0.04  # of a card, for graphs, fragmentation, and kernels that load later
 
 
 def host_share(place: Place) -> int:
     """This rank's share of the host's available memory."""
-    return psutil.virtual_memory().available // place.local_size
+    return min([psutil.virtual_memory().available, *cgroup_limits()]) // place.local_size
+
+
+def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
+    """What Slurm or a container allows: the memory limits of this process's control groups and their parents."""
+    own = root / "proc/self/cgroup"
+    for line in own.read_text().splitlines() if own.exists() else []:
+        _, controllers, group = line.split(":", 2)
+        if controllers in _LIMIT_FILES:
+            for folder in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):  # absent, or "max"
+                    yield int((root / _LIMIT_FILES[controllers].format(folder)).read_text())
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError, and a failed mapping an OSError."""
+    refused = getattr(error, "errno", None) == errno.ENOMEM or "can't allocate memory" in str(error)
+    return refused or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def left_on_host(share: int, weight_bytes: int) -> int:

@@ -19,6 +19,10 @@ def given_place() -> Place | None:
     env = os.environ
     if "RANK" not in env or "WORLD_SIZE" not in env:
         return None
+    if env["WORLD_SIZE"] != "1" and not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
+        raise UserError(
+            "RANK and WORLD_SIZE are set, but not MASTER_ADDR and MASTER_PORT. Use torchrun, or unset them."
+        )
     try:
         rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
         return Place(rank, size, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))

@@ -62,7 +62,9 @@ class Rank:
     def _memory_for(self, what: str, remedy: str = "Lower engine.max_batch_tokens or engine.context") -> Iterator[None]:
         try:
             yield
-        except (torch.OutOfMemoryError, MemoryError) as error:
+        except (RuntimeError, MemoryError, OSError) as error:
+            if not memory.is_out_of_memory(error):
+                raise
             raise UserError(f"Rank {self.place.rank} has no memory on {self.device} for {what}. {remedy}.") from error
 
     def connect(self) -> dict[str, Any]:

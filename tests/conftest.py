@@ -49,6 +49,7 @@ def ggufrun(monkeypatch, capsys, tmp_path):
             cli.main()
         return Finished(stop.value.code, *capsys.readouterr())
 
-    handler = signal.getsignal(signal.SIGTERM)
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGHUP)}
     yield run
-    signal.signal(signal.SIGTERM, handler)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)

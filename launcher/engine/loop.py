@@ -2,11 +2,13 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from launcher.engine.scheduler import Scheduled, Scheduler
 from launcher.engine.sequences import Generation, Sequence
 from parallel.pipeline import Pipeline
+
+_MOST_HELD = 1 << 14  # rows, with those that are finished and wait for an earlier one
 
 
 class Loop:
@@ -15,20 +17,28 @@ class Loop:
         self._under_way: deque[Scheduled] = deque()
         self.totals = {"prefill_tokens": 0, "prefill_s": 0.0, "decode_tokens": 0, "decode_s": 0.0}
 
-    def finish_in_order(self, sequences: Iterable[Sequence]) -> Iterator[Sequence]:
-        """Takes from `sequences` only as the scheduler has room, so that there may be any number of them."""
+    def finish_in_order(
+        self, sequences: Iterable[Sequence], would_wait: Callable[[], bool] = bool
+    ) -> Iterator[Sequence]:
+        """Takes from `sequences` only as there is room, so that there may be any number of them.
+
+        While `would_wait` says that the next is not there yet, it works on those that it has.
+        """
         started: deque[Sequence] = deque()
         try:
             for sequence in sequences:
                 started.append(sequence)
                 self._scheduler.add(sequence)
-                while started and (started[0].finished or not self._scheduler.wants_more):
+                while started and (started[0].finished or self._is_full(len(started)) or would_wait()):
                     yield from self._advance(started)
             while started:
                 yield from self._advance(started)
         finally:
             for sequence in started:
                 self._scheduler.remove(sequence)
+
+    def _is_full(self, held: int) -> bool:
+        return held >= _MOST_HELD or not self._scheduler.wants_more
 
     def _advance(self, started: deque[Sequence]) -> Iterator[Sequence]:
         if started[0].finished:

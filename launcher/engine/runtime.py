@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -37,11 +37,7 @@ class Runtime:
 
         place, device = expected_place(config.mapping.fewest_ranks), hardware.device_type(config.device, config.kernels)
         mapping = plan_mapping(family, config.mapping, place.size, place.local_size if device == "cuda" else 1)
-        if unread := header.metadata.unread_overrides():
-            raise UserError(
-                f"metadata.{unread[0]} has no effect on this model. Check its spelling; "
-                f"most keys start with metadata.{family.architecture}."
-            )
+        header.metadata.check_overrides()
         if place.size > 1:
             shape = f"pp_size={mapping.pp_size} tp_size={mapping.tp_size} pp_partition={list(mapping.pp_partition)}"
             log.info("%d ranks on %s: %s", place.size, device, shape)
@@ -63,7 +59,7 @@ class Runtime:
         with ExitStack() as stack:
             self.pipeline = Pipeline(stack.enter_context(open_world(place.size)), job)
             stack.callback(self.pipeline.close)
-            pages, self.context = size_cache(limits, family.context, self.pipeline.load(family))
+            pages, self.context, self._more_context = size_cache(limits, family.context, self.pipeline.load(family))
             self.pipeline.start(pages)
             self.close = stack.pop_all().close
         self.mapping = mapping
@@ -93,12 +89,12 @@ class Runtime:
         if len(ids) + room > self.context:
             return (
                 f"The prompt has {len(ids)} tokens, too many for the context of {self.context}"
-                f"{' and an answer' if room else ''}. Shorten it, or raise engine.context."
+                f"{' and an answer' if room else ''}. Shorten it, or {self._more_context}."
             )
         return None
 
-    def rows(self, sequences: Iterable[Sequence]) -> Iterator[dict[str, Any]]:
-        return (sequence.row() for sequence in self.loop.finish_in_order(sequences))
+    def rows(self, sequences: Iterable[Sequence], would_wait: Callable[[], bool] = bool) -> Iterator[dict[str, Any]]:
+        return (sequence.row() for sequence in self.loop.finish_in_order(sequences, would_wait))
 
     def stream(self, prompt: Prompt, sampling: Sampling) -> Iterator[str]:
         [generation] = self.generations([prompt], sampling)

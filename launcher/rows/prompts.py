@@ -1,5 +1,7 @@
 """One input row: checked, and turned into tokens. A bad row carries its error and does not stop the others."""
 
+import json
+import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -7,13 +9,17 @@ from typing import Any, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError, field_validator
 
 from launcher.text.tokenizer import Tokenizer
-from models.errors import UserError
+from models.errors import BadModelFile, UserError
+
+log = logging.getLogger(__name__)
+
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
 
 
 class _Message(BaseModel):
     model_config = ConfigDict(extra="allow")
     role: str
-    content: str
+    content: str = ""  # a tool call has none
 
     @field_validator("content", mode="before")
     @classmethod
@@ -29,8 +35,10 @@ class _Row(BaseModel):
     messages: list[_Message] | None = None
     prompt_ids: list[StrictInt] | None = None
 
-
-ROW_FIELDS = frozenset({"id", *_Row.model_fields})
+    @field_validator("prompt_ids", mode="before")
+    @classmethod
+    def _from_array(cls, ids: Any) -> Any:
+        return ids.tolist() if hasattr(ids, "tolist") else ids
 
 
 @dataclass(frozen=True)
@@ -44,9 +52,15 @@ class Prompt:
 
     @classmethod
     def from_row(cls, row: Any, index: int) -> Self:
+        if isinstance(row, UserError):
+            return cls(index, error=str(row))
         if not isinstance(row, dict):
             return cls(index, error='A row must be an object, such as {"prompt": "Hello"}.')
         id = index if row.get("id") is None else row["id"]
+        try:
+            json.dumps(id, allow_nan=False)
+        except (TypeError, ValueError):
+            return cls(index, error=f"The id {id!r} cannot be written as JSON. Make it a text.")
         try:
             given = _Row.model_validate(row).model_dump()
         except ValidationError as failure:
@@ -56,6 +70,8 @@ class Prompt:
             return cls(id, error="A row must have exactly one of prompt, messages and prompt_ids.")
         if given["messages"] == []:
             return cls(id, error="messages is empty. Give at least one.")
+        if any(not {"content", "tool_calls"} & set(message) for message in row.get("messages") or []):
+            return cls(id, error="A message has no content. Give it one.")
         return cls(id, given["prompt"], messages=given["messages"], ids=given["prompt_ids"])
 
     def encode(self, tokenizer: Tokenizer) -> list[int]:
@@ -66,6 +82,26 @@ class Prompt:
         if self.templated and tokenizer.has_chat_template:
             return tokenizer.encode_chat([{"role": "user", "content": self.text}])
         return tokenizer.encode(self.text)
+
+
+def prompts_from(rows: Iterable[Any]) -> Iterator[Prompt]:
+    """A row may be a `Prompt` already, or the error that stands in its place. Each kind of oddity is told once."""
+    told: set[str] = set()
+    for index, row in enumerate(rows):
+        prompt = row if isinstance(row, Prompt) else Prompt.from_row(row, index)
+        oddities = {
+            "Row %r has the field %r. Extra fields are ignored.": (
+                [key for key in row if key != "id" and key not in _Row.model_fields] if isinstance(row, dict) else []
+            ),
+            "Row %r has the unusual role %r, which goes to the chat template as it is.": [
+                message["role"] for message in prompt.messages or [] if message["role"] not in _ROLES
+            ],
+        }
+        for warning, found in oddities.items():
+            if found and warning not in told:
+                told.add(warning)
+                log.warning(warning, prompt.id, found[0])
+        yield prompt
 
 
 class Tokenized(NamedTuple):
@@ -82,6 +118,8 @@ def tokenized(prompts: Iterable[Prompt], tokenizer: Tokenizer, vocabulary: int) 
     for prompt in prompts:
         try:
             ids, error = prompt.encode(tokenizer), prompt.error
+        except BadModelFile:
+            raise
         except UserError as failure:
             ids, error = [], str(failure)
         if (bad := next((token for token in ids if not 0 <= token < vocabulary), None)) is not None:

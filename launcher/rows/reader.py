@@ -1,12 +1,14 @@
 """JSON Lines in, one line at a time."""
 
 import logging
+import select
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from pydantic_core import from_json
 
-from launcher.rows.prompts import ROW_FIELDS, Prompt
+from launcher.rows.prompts import Prompt, prompts_from
 from models.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -14,36 +16,46 @@ log = logging.getLogger(__name__)
 LONGEST_LINE = 1 << 25  # characters
 
 
-def count_rows(path: Path) -> int | None:
-    """Also finds an unreadable file before any model is loaded. A pipe can be read only once, and gives None."""
-    return None if path.is_fifo() or path.is_char_device() else sum(1 for _ in _lines(path))
+class Reader:
+    def __init__(self, path: Path) -> None:
+        """Counting also finds an unreadable file before any model is loaded. A pipe can be read only once."""
+        self._path = path
+        self._file: TextIO | None = None
+        self.count = None if path.is_fifo() or path.is_char_device() else sum(1 for _ in self._lines())
+        if self.count == 0:
+            log.warning("input=%s has no rows.", path)
 
+    def __iter__(self) -> Iterator[Prompt]:
+        return prompts_from(self._parse(number, line) for number, line in self._lines())
 
-def read_rows(path: Path) -> Iterator[Prompt]:
-    warned = False
-    for index, (number, line) in enumerate(_lines(path)):
+    def would_wait(self) -> bool:
+        """Whether a pipe's writer has paused, perhaps for the answers to its rows so far."""
+        return self.count is None and self._file is not None and not select.select([self._file], [], [], 0)[0]
+
+    def _parse(self, number: int, line: str) -> object:
         try:
-            row = from_json(line, allow_inf_nan=False)
+            return from_json(line, allow_inf_nan=False)
         except ValueError as error:
             cause = str(error).replace(" at line 1 column ", " at column ")
-            yield Prompt(index, error=f"Line {number} of {path} is not JSON: {cause}. Put one object on each line.")
-            continue
-        if not warned and isinstance(row, dict) and (extra := sorted(row.keys() - ROW_FIELDS)):
-            log.warning("Ignoring the field %r in line %d of %s, and any other extra field.", extra[0], number, path)
-            warned = True
-        yield Prompt.from_row(row, index)
+            return UserError(f"Line {number} of {self._path} is not JSON: {cause}. Put one object on each line.")
 
-
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    try:
-        with path.open(encoding="utf-8") as file:
-            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
-                if len(line) > LONGEST_LINE:
-                    raise UserError(f"Line {number} of {path} is over {LONGEST_LINE} characters. Shorten it.")
-                # Files that were joined have a byte-order mark on later lines too.
-                if line := line.lstrip("\ufeff").strip():
-                    yield number, line
-    except UnicodeDecodeError as error:
-        raise UserError(f"input={path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
-    except OSError as error:
-        raise UserError(f"Cannot read input={path}: {error.strerror}. Check the path.") from error
+    def _lines(self) -> Iterator[tuple[int, str]]:
+        path = self._path
+        try:
+            with path.open(encoding="utf-8") as file:
+                self._file = file
+                for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
+                    if len(line) > LONGEST_LINE:
+                        raise UserError(f"Line {number} of {path} is over {LONGEST_LINE} characters. Shorten it.")
+                    # Files that were joined have a byte-order mark on later lines too.
+                    line = line.lstrip("\ufeff").strip()
+                    if number == 1 and line in ("[", "{"):
+                        raise UserError(f"input={path} is indented JSON, not JSON Lines. Put one object on each line.")
+                    if line:
+                        yield number, line
+        except UnicodeDecodeError as error:
+            raise UserError(f"input={path} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from error
+        except OSError as error:
+            raise UserError(f"Cannot read input={path}: {error.strerror}. Check the path.") from error
+        finally:
+            self._file = None

@@ -6,7 +6,7 @@ from contextlib import closing
 from launcher.engine.runtime import Runtime
 from launcher.rows.prompts import Prompt
 from launcher.settings import Config, Sampling
-from launcher.tasks.batch import Destinations
+from launcher.tasks.paths import Paths
 from models.errors import UserError
 
 _PROMPT, _NEW, _TOGETHER = 2048, 128, 16  # tokens, tokens, sequences
@@ -15,7 +15,7 @@ _PROMPT, _NEW, _TOGETHER = 2048, 128, 16  # tokens, tokens, sequences
 def run(config: Config) -> int:
     if given := [key for key in ("prompt", "input", "output") if getattr(config, key) is not None]:
         raise UserError(f"task=bench makes its own prompts and prints its figures. Leave out {given[0]}=.")
-    destinations = Destinations(config)
+    paths = Paths(config)
     with closing(Runtime(config)) as runtime:
         ranks = runtime.pipeline.call("ceilings")
         stages = [ranks[group.start : group.stop] for group in runtime.mapping.tp_groups]
@@ -38,7 +38,7 @@ def run(config: Config) -> int:
         rate = _rate(runtime, "decode", 1, 1, new)
         _show("decode, 1 sequence", rate, f"{rate * decode_s:.0%} of the memory bandwidth")
         _show(f"decode, {together} sequences", _rate(runtime, "decode", together, 1, new))
-        destinations.write_report(runtime.report())
+        paths.write_report(runtime.report())
     return 0
 
 

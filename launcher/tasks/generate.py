@@ -3,17 +3,17 @@ from contextlib import closing
 
 from launcher.engine.runtime import Runtime
 from launcher.settings import Config
-from launcher.tasks.batch import Files
+from launcher.tasks.batch import Rows
 
 
 def run(config: Config) -> int:
-    files = Files(config)
+    rows = Rows(config)
     with closing(Runtime(config)) as runtime:
-        if files.input is None and files.output is None:
-            status = _show(runtime.stream(next(files.prompts()), config.sampling))
+        if config.input is None and config.output is None:
+            status = _show(runtime.stream(next(rows.prompts()), config.sampling))
         else:
-            status = files.write(runtime.rows(runtime.generations(files.prompts(), config.sampling)))
-        files.write_report(runtime.report())
+            status = rows.write(runtime.rows(runtime.generations(rows.prompts(), config.sampling), rows.would_wait))
+        rows.paths.write_report(runtime.report())
     return status
 
 

@@ -2,12 +2,12 @@ from contextlib import closing
 
 from launcher.engine.runtime import Runtime
 from launcher.settings import Config
-from launcher.tasks.batch import Files
+from launcher.tasks.batch import Rows
 
 
 def run(config: Config) -> int:
-    files = Files(config)
+    rows = Rows(config)
     with closing(Runtime(config)) as runtime:
-        status = files.write(runtime.rows(runtime.scorings(files.prompts())))
-        files.write_report(runtime.report())
+        status = rows.write(runtime.rows(runtime.scorings(rows.prompts()), rows.would_wait))
+        rows.paths.write_report(runtime.report())
     return status

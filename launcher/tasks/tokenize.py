@@ -2,7 +2,7 @@
 
 from launcher.rows.prompts import tokenized
 from launcher.settings import Config, flatten
-from launcher.tasks.batch import Files
+from launcher.tasks.batch import Rows
 from launcher.text.tokenizer import Tokenizer
 from models.errors import UserError
 from models.sources.locate import locate
@@ -12,6 +12,8 @@ from models.weights.parts import read_model
 def run(config: Config) -> int:
     if config.report is not None:
         raise UserError("task=tokenize runs no model, and has nothing to report. Leave out report=.")
-    files = Files(config)
-    tokenizer = Tokenizer(read_model(locate(config.model), flatten(config.metadata)).metadata)
-    return files.write(result.row() for result in tokenized(files.prompts(), tokenizer, tokenizer.vocab_size))
+    rows = Rows(config)
+    metadata = read_model(locate(config.model), flatten(config.metadata)).metadata
+    tokenizer = Tokenizer(metadata)
+    metadata.check_overrides()
+    return rows.write(result.row() for result in tokenized(rows.prompts(), tokenizer, tokenizer.vocab_size))

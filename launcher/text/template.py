@@ -57,7 +57,7 @@ class ChatTemplate:
     def __init__(self, metadata: Metadata, max_characters: int) -> None:
         source = metadata.get(KEY, str, "")
         self.in_file, self.source = bool(source), source or _CHATML
-        self._path, self._max_characters = metadata.path, max_characters
+        self._metadata, self._max_characters = metadata, max_characters
         self._lock = threading.Lock()
         self._idle: _Worker | None = None
 
@@ -73,12 +73,14 @@ class ChatTemplate:
                 raise self._error(worker.cause_of_death())
             self._idle = worker
         reply = json.loads(line)
+        if "broken" in reply:
+            raise self._metadata.error(KEY, f"is not valid Jinja: {reply['broken'].rstrip('.')}")
         if "error" in reply:
             raise self._error(reply["error"])
         return reply["text"]
 
     def _error(self, problem: str) -> UserError:
         return UserError(
-            f"{self._path}: the template in {KEY} fails on these messages: {problem.rstrip('.')}. "
+            f"{self._metadata.path}: the template in {KEY} fails on these messages: {problem.rstrip('.')}. "
             "Change the messages, or give the prompt as raw text."
         )

@@ -13,7 +13,7 @@ from datetime import datetime
 from functools import cache
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -57,6 +57,8 @@ def _reply(source: str, variables: dict[str, Any], max_characters: int) -> dict[
         text = _compile(source).render(variables)
     except MemoryError:
         return {"error": f"it needs more than {MAX_MEMORY_BYTES >> 20} MiB of memory"}
+    except TemplateSyntaxError as error:
+        return {"broken": str(error)[:MAX_ERROR_CHARACTERS]}
     except Exception as error:  # a template can raise anything
         return {"error": str(error)[:MAX_ERROR_CHARACTERS]}
     if len(text) > max_characters:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from models.errors import UserError
 from models.families.base import Family
 from models.kernels.interface import Routing
 from models.layers.attention import Heads
@@ -11,6 +12,7 @@ from models.layers.latent_attention import LatentAttention
 from models.weights.slices import Catalog
 
 _SOFTMAX, _SIGMOID = 1, 2
+_GLM_VOCABULARY = 154880  # GLM-4.7-Flash is written as this architecture, at first without saying how it gates
 
 
 class DeepSeek2(Family):
@@ -25,13 +27,19 @@ class DeepSeek2(Family):
         return replace(heads, key_size=key_size, value_size=keys.positive("value_length_mla", int, heads.value_size))
 
     def attention(self, catalog: Catalog) -> LatentAttention:
+        if self.keys.get("attention.temperature_scale", float, 0.0):
+            raise UserError(
+                f"{self.header.path} scales attention by position (deepseek2.attention.temperature_scale), "
+                "which is not supported. Use a DeepSeek model."
+            )
         sharpening = self.rope.yarn_scale(self.keys.get("rope.scaling.yarn_log_multiplier", float, 0.0))
         scale = sharpening**2 * self.heads.key_size**-0.5
         return LatentAttention(catalog, self.width, self.heads, self.rope.size, scale, self.norm)
 
     def routing(self) -> Routing:
         keys = self.keys
-        gating = keys.get("expert_gating_func", int, 0) or _SOFTMAX
+        usual = _SIGMOID if self.vocabulary == _GLM_VOCABULARY else _SOFTMAX
+        gating = keys.get("expert_gating_func", int, 0) or usual
         if gating not in (_SOFTMAX, _SIGMOID):
             raise keys.error("expert_gating_func", f"should be 1 (softmax) or 2 (sigmoid), but is {gating}")
         groups = max(1, keys.get("expert_group_count", int, 1))

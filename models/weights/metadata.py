@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from models.errors import UserError
+from models.errors import BadModelFile, UserError
 
 T = TypeVar("T")
 D = TypeVar("D")
@@ -29,11 +29,15 @@ class Metadata:
     _asked: set[str] = field(default_factory=set, compare=False)
 
     def overridden(self, overrides: Mapping[str, Any]) -> "Metadata":
-        return replace(self, values={**self.values, **overrides}, overrides=overrides)
+        return replace(self, values={**self.values, **overrides}, overrides=overrides, _asked=set())
 
-    def unread_overrides(self) -> list[str]:
-        """The user's keys that nothing has asked for so far."""
-        return [key for key in self.overrides if key not in self._asked]
+    def check_overrides(self) -> None:
+        """Call once the model has been built: a key that nothing has asked for by then has no effect."""
+        if unread := [key for key in self.overrides if key not in self._asked]:
+            raise UserError(
+                f"metadata.{unread[0]} has no effect here. Check its spelling; "
+                f"most keys start with metadata.{self.values.get('general.architecture')}."
+            )
 
     def under(self, prefix: str) -> "Metadata":
         """The same keys, named without `prefix.`."""
@@ -74,7 +78,7 @@ class Metadata:
             raise self.error(key, f"should be an array of {kind.__name__}")
         return items
 
-    def error(self, key: str, problem: str) -> UserError:
+    def error(self, key: str, problem: str) -> BadModelFile:
         if self.prefix + key in self.overrides:
-            return UserError(f"metadata.{self.prefix}{key} {problem}. Correct the override.")
-        return UserError(f"{self.path}: the key {self.prefix}{key} {problem}. Download or convert the model again.")
+            return BadModelFile(f"metadata.{self.prefix}{key} {problem}. Correct the override.")
+        return BadModelFile(f"{self.path}: the key {self.prefix}{key} {problem}. Download or convert the model again.")

@@ -1,10 +1,14 @@
 import json
 import math
+import os
+import select
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import transformers
 
+from launcher.engine.loop import Loop
 from tests.running import write_rows
 from tests.zoo import EXACT_TOLERANCE, NEW_TOKENS, PROMPT, TEXT
 
@@ -98,6 +102,8 @@ def test_a_bad_row_does_not_stop_the_others(llama):
         '["a"]': "must be an object",
         '{"prompt": "a"': "Line 12 of in.jsonl is not JSON",
         '{"prompt": "\\ud800"}': "not JSON",
+        '{"id": 1e999, "prompt": "a"}': "cannot be written as JSON",
+        '{"messages": [{"role": "user", "text": "a"}]}': "no content",
         "[" * 100_000: "recursion limit",
     }
     Path("in.jsonl").write_text("\n".join(['{"prompt": "a"}', *bad, '{"prompt": "a"}']))
@@ -127,6 +133,44 @@ def test_an_existing_file_is_kept_unless_told_otherwise(llama, key):
     assert json.loads(path.read_text())
 
 
+def test_an_output_that_appears_while_the_model_loads_is_kept(llama, monkeypatch):
+    monkeypatch.setattr("launcher.engine.runtime.Loop", lambda *given: Path("out").write_text("new") and Loop(*given))
+    llama("task=score", "prompt=a", "output=out").assert_refused("already exists")
+    assert Path("out").read_text() == "new"
+
+
+def test_a_pipe_gets_each_answer_before_it_sends_the_next_row(llama):
+    def converse():
+        with Path("out").open() as answers, Path("in").open("w") as questions:
+            for id in "ab":
+                print(json.dumps({"id": id, "prompt": "Hello"}), file=questions, flush=True)
+                assert select.select([answers], [], [], 120)[0] and json.loads(answers.readline())["id"] == id
+
+    os.mkfifo("in")
+    os.mkfifo("out")
+    with ThreadPoolExecutor() as pool:
+        partner = pool.submit(converse)
+        assert llama("input=in", "output=out", "sampling.max_tokens=2").status == 0
+    partner.result()
+
+
+def test_a_fault_in_the_model_is_told_once_and_not_for_each_row(llama):
+    write_rows(Path("in.jsonl"), [{"messages": [{"role": "user", "content": "a"}]}] * 3)
+    llama("input=in.jsonl", "metadata.tokenizer.chat_template={% for %}").assert_refused("not valid Jinja")
+
+
+def test_what_may_be_a_slip_gets_a_warning(llama):
+    write_rows(Path("in.jsonl"), [{"messages": [{"role": "USER", "content": "a"}], "max_tokens": 3}] * 2)
+    done = llama("task=tokenize", "input=in.jsonl", "sampling.stop=[/INST]")
+    assert done.status == 0 and len(done.err.splitlines()) == 3
+    assert all(word in done.err for word in ("'USER'", "'max_tokens'", '["[/INST]"]'))
+
+
+def test_indented_json_is_not_taken_for_rows(llama):
+    Path("in.json").write_text(json.dumps([{"prompt": "a"}], indent=2))
+    llama("input=in.json").assert_refused("not JSON Lines")
+
+
 def test_a_report_replaces_an_earlier_report(llama):
     assert [llama("task=score", "prompt=a", "report=r.json").status for _ in range(2)] == [0, 0]
 
@@ -152,6 +196,12 @@ def test_the_input_is_never_the_output(llama):
         (["engine.max_batch_tokens=0"], ["engine.max_batch_tokens"]),
         (["mapping.tp_size=0"], ["mapping.tp_size"]),
         (["mapping.tp_size=1000000000"], ["mapping"]),
+        (["mapping=null"], ["cannot be null"]),
+        (["model=~no-such-user/m.gguf"], ["~no-such-user"]),
+        ([f"output={'x' * 300}"], ["too long"]),
+        (["engine.cache_tokens=16", "prompt=1234567890"], ["raise engine.cache_tokens"]),
+        (["metadata.general.alignment=64"], ["no effect"]),
+        (["task=tokenize", "metadata.bogus=1"], ["metadata.bogus"]),
         (["mapping=pp9"], ["mapping/pp9", "pp2"]),
         (["there"], ["'there'", "quotes"]),
         (["model=absent.gguf"], ["absent.gguf"]),

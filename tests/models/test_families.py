@@ -154,6 +154,7 @@ def test_a_yarn_attention_factor(tmp_path):
         ("llama", {}, {"output_norm.weight": np.ones(64, np.float32)}, "output_norm.weight has the shape"),
         ("mixtral", {"llama.expert_used_count": 5}, {}, "expert_used_count is 5"),
         ("mixtral", {"llama.expert_count": 2**30}, {}, "ffn_gate_inp.weight has the shape"),
+        ("deepseek-v3", {"deepseek2.attention.temperature_scale": 0.1}, {}, "temperature_scale"),
         ("deepseek-v3", {"deepseek2.expert_gating_func": 3}, {}, "expert_gating_func"),
         ("deepseek-v3", {"deepseek2.expert_group_count": 5}, {}, "expert_group_count should divide"),
     ],
