@@ -48,6 +48,7 @@ class RecordingFailed(Exception):
 class Kernels(ABC):
     recorded_sizes: Sequence[int] = range(1, 65)  # a decode batch is padded to the next of these; larger ones just run
     records_ahead = False  # recording can fail, or needs the step to have run before, and so belongs in start-up
+    token_counts: tuple[int, ...] = (1, 5)  # that between them reach every kernel of a product, for the start-up check
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
