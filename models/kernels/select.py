@@ -10,6 +10,7 @@ from models.kernels.check import agrees, label
 from models.kernels.cpu.kernels import CpuKernels
 from models.kernels.cpu.library import NotBuiltError, installed_library
 from models.kernels.fallback import with_fallback
+from models.kernels.graphs import Graphs
 from models.kernels.interface import Kernels, Need
 from models.kernels.reference.kernels import ReferenceKernels
 
@@ -69,7 +70,7 @@ def _triton_kernels(device: torch.device, dtype: torch.dtype) -> "TritonKernels"
         raise _UnavailableError("the device is cpu", "Use device=cuda, or set TRITON_INTERPRET=1 to test it slowly")
     from models.kernels.triton.kernels import TritonKernels
 
-    return TritonKernels(dtype)
+    return TritonKernels(dtype, Graphs() if device.type == "cuda" else None)
 
 
 def _labels(needs: set[Need]) -> list[str]:

@@ -1,10 +1,13 @@
 """The Triton back end. Nothing here reads a tensor on the host, so a CUDA graph can hold any of it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from models.batch import Batch
 from models.cache import LayerCache
+from models.kernels.graphs import LADDER, Graphs
 from models.kernels.interface import Kernels, Need, Rotation, Routing
 from models.kernels.triton import experts, rowwise
 from models.kernels.triton.attention import attention
@@ -17,7 +20,11 @@ _MOST_MATVEC_TOKENS = 2
 
 
 class TritonKernels(Kernels):
-    def __init__(self, dtype: torch.dtype) -> None:
+    recorded_sizes = LADDER
+
+    def __init__(self, dtype: torch.dtype, graphs: Graphs | None = None) -> None:
+        """Without `graphs`, as in the interpreter, a recording just runs the step again."""
+        self._graphs, self.records_ahead = graphs, graphs is not None
         self.dtype = dtype  # of the tensor cores' operands
         self.token_counts = (1, *(max(fewest, _MOST_MATVEC_TOKENS + 1) for fewest in tiles_for(dtype)))
 
@@ -80,3 +87,6 @@ class TritonKernels(Kernels):
 
     def attention(self, q: Tensor, cache: LayerCache, batch: Batch, scale: float, group: int, offset: int) -> Tensor:
         return attention(q, cache, batch, scale, group, offset, self.dtype)
+
+    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return step if self._graphs is None else self._graphs.capture(step)

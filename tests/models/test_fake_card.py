@@ -1,0 +1,62 @@
+"""A decode step with meta tensors for a card's. They have no values: reading one on the host raises."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from models.batch import Batch
+from models.families import family_of
+from models.kernels.reference.kernels import ReferenceKernels
+from models.kernels.triton import launch
+from models.kernels.triton.kernels import TritonKernels
+from models.stage import Stage, weights_of
+from models.weights.packed import Packed
+from models.weights.parts import read_model
+from models.weights.slices import Matrix, Shard
+from tests import tiny
+
+CARD = torch.device("meta")
+
+
+class OnlyOnTheCard(TorchDispatchMode):
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        assert_on_the_card(args, kwargs, result)
+        return result
+
+
+def assert_on_the_card(*values):
+    assert all(value.device == CARD for value in tree_leaves(values) if isinstance(value, torch.Tensor))
+
+
+def decode_step(path, kernels, shard, sequences):
+    stage = Stage(family_of(read_model(path)), range(3), shard)
+    for weight in weights_of(stage):
+        *leading, columns = map(len, weight.slice.ranges)
+        if isinstance(weight, Matrix):
+            data = torch.empty(*leading, weight.slice.tensors[0].bytes_of(columns), dtype=torch.uint8, device=CARD)
+            weight.packed = Packed(data, weight.slice.type)
+        else:
+            weight.values = torch.empty(*leading, columns, device=CARD)
+    cache = stage.allocate_cache(64, torch.bfloat16, CARD)
+    buffer = torch.empty(Batch.size(sequences, sequences, 64), dtype=torch.int32, device=CARD)
+    return lambda: stage(None, Batch(buffer, sequences, sequences), cache, kernels, assert_on_the_card)
+
+
+@pytest.mark.parametrize(("sequences", "shard"), [(1, Shard()), (24, Shard(1, 2)), (4, Shard(15, 16))])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_it_never_waits_for_the_host_or_leaves_the_card(zoo, monkeypatch, family, sequences, shard):
+    launches = []
+    monkeypatch.setattr(launch, "run", lambda kernel, grid, *args, **constants: launches.append([args, constants]))
+    step = decode_step(zoo.get(family, "Q4_0").path, TritonKernels(torch.bfloat16), shard, sequences)
+    step()  # as before a capture, the first run makes the tables
+    with OnlyOnTheCard():
+        hidden = step()
+    assert len(hidden) == sequences and len(launches) > 20
+    assert_on_the_card(launches)
+
+
+def test_the_reference_kernels_would_not_pass(zoo):
+    with pytest.raises((RuntimeError, NotImplementedError)):
+        decode_step(zoo.get("llama", "Q4_0").path, ReferenceKernels(), Shard(), 1)()
