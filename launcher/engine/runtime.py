@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -19,10 +19,10 @@ from models.families import family_of
 from models.sources.locate import locate
 from models.weights.parts import read_model
 from parallel import hardware
+from parallel.job import Job
 from parallel.launch import expected_place, open_world
 from parallel.pipeline import Pipeline
 from parallel.plan import plan_mapping
-from parallel.rank import Job
 
 log = logging.getLogger(__name__)
 
@@ -33,36 +33,41 @@ class Runtime:
         path, overrides = locate(config.model), flatten(config.metadata)
         header = read_model(path, overrides)
         family = family_of(header)
-        self.tokenizer, self._vocabulary = Tokenizer(header.metadata), family.vocabulary
+        self.tokenizer, self.vocabulary = Tokenizer(header.metadata), family.vocabulary
 
-        place, device = expected_place(config.mapping.fewest_ranks), hardware.device_type(config.device)
+        place, device = expected_place(config.mapping.fewest_ranks), hardware.device_type(config.device, config.kernels)
         mapping = plan_mapping(family, config.mapping, place.size, place.local_size if device == "cuda" else 1)
-        if unread := header.metadata.unread_overrides():
-            raise UserError(
-                f"metadata.{unread[0]} has no effect on this model. Check its spelling; "
-                f"most keys start with metadata.{family.architecture}."
-            )
+        header.metadata.check_overrides()
         if place.size > 1:
             shape = f"pp_size={mapping.pp_size} tp_size={mapping.tp_size} pp_partition={list(mapping.pp_partition)}"
             log.info("%d ranks on %s: %s", place.size, device, shape)
 
+        limits = config.engine
         job = Job(
-            config.model, path.absolute(), overrides, mapping, device, config.threads, config.dtype, config.kernels
+            model=config.model,
+            path=path.absolute(),
+            overrides=overrides,
+            mapping=mapping,
+            device=device,
+            threads=config.threads,
+            dtype=config.dtype,
+            kernels=config.kernels,
+            max_batch_tokens=limits.max_batch_tokens,
+            max_seqs=limits.max_seqs,
+            context=limits.context or family.context,
         )
         with ExitStack() as stack:
-            self.pipeline = Pipeline(stack.enter_context(open_world(place.size)), job, family)
+            self.pipeline = Pipeline(stack.enter_context(open_world(place.size)), job)
             stack.callback(self.pipeline.close)
-            pages, self.context = size_cache(config.engine, family.context, self.pipeline.most_pages)
+            pages, self.context, self._more_context = size_cache(limits, family.context, self.pipeline.load(family))
             self.pipeline.start(pages)
             self.close = stack.pop_all().close
-        if self.pipeline.fallbacks:
-            log.warning("These run on the slow reference kernels: %s.", ", ".join(self.pipeline.fallbacks))
-        limits = config.engine
+        self.mapping = mapping
         self.loop = Loop(self.pipeline, Scheduler(pages, limits.max_batch_tokens, limits.max_seqs, self.pipeline.depth))
         self._load_s = time.perf_counter() - start
 
     def tokenized(self, prompts: Iterable[Prompt]) -> Iterator[Tokenized]:
-        return tokenized(prompts, self.tokenizer, self._vocabulary)
+        return tokenized(prompts, self.tokenizer, self.vocabulary)
 
     def generations(self, prompts: Iterable[Prompt], sampling: Sampling) -> Iterator[Sequence]:
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
@@ -84,12 +89,12 @@ class Runtime:
         if len(ids) + room > self.context:
             return (
                 f"The prompt has {len(ids)} tokens, too many for the context of {self.context}"
-                f"{' and an answer' if room else ''}. Shorten it, or raise engine.context."
+                f"{' and an answer' if room else ''}. Shorten it, or {self._more_context}."
             )
         return None
 
-    def rows(self, sequences: Iterable[Sequence]) -> Iterator[dict[str, Any]]:
-        return (sequence.row() for sequence in self.loop.finish_in_order(sequences))
+    def rows(self, sequences: Iterable[Sequence], would_wait: Callable[[], bool] = bool) -> Iterator[dict[str, Any]]:
+        return (sequence.row() for sequence in self.loop.finish_in_order(sequences, would_wait))
 
     def stream(self, prompt: Prompt, sampling: Sampling) -> Iterator[str]:
         [generation] = self.generations([prompt], sampling)
@@ -100,5 +105,5 @@ class Runtime:
 
     def report(self) -> dict[str, Any]:
         self.loop.settle()
-        ranks, fallbacks = self.pipeline.figures(), self.pipeline.fallbacks
+        ranks, fallbacks = self.pipeline.call("figures"), self.pipeline.fallbacks
         return {"load_s": self._load_s, **self.loop.totals, "ranks": ranks, "fallbacks": fallbacks}
