@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.cache import PAGE, pages_for
+from models.cache import PAGE
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Batch:
     buffer: Tensor
     n_tokens: int
     n_sequences: int
+    source: Sequence[Chunk] = ()  # on the host; a recording's batch has none, since its contents change
 
     @classmethod
     def of(cls, chunks: Sequence[Chunk], device: torch.device | str = "cpu") -> "Batch":
@@ -43,7 +44,7 @@ class Batch:
         starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         page_starts = accumulate((len(chunk.pages) for chunk in chunks), initial=0)
         buffer = np.array([*tokens, *positions, *slots, *starts, *page_starts, *pages], np.int32)
-        return cls(torch.from_numpy(buffer).to(device, non_blocking=True), len(tokens), len(chunks))
+        return cls(torch.from_numpy(buffer).to(device, non_blocking=True), len(tokens), len(chunks), chunks)
 
     @staticmethod
     def size(n_tokens: int, n_sequences: int, n_pages: int) -> int:
@@ -81,8 +82,8 @@ class Batch:
         return self.n_tokens == self.n_sequences
 
     def chunks(self) -> Iterator[tuple[slice, Chunk]]:
-        """Each sequence's rows of the batch, and its chunk. This reads the buffer on the host."""
-        tokens, positions, starts = self.tokens.tolist(), self.positions.tolist(), self.starts.tolist()
-        for start, stop, first_page in zip(starts, starts[1:], self.page_starts.tolist(), strict=False):
-            pages = self.pages[first_page : first_page + pages_for(positions[stop - 1] + 1)]
-            yield slice(start, stop), Chunk(tokens[start:stop], positions[start], pages.tolist())
+        """Each sequence's rows of the batch, and its chunk."""
+        assert self.source, "a recorded step may read only the buffer"
+        start = 0
+        for chunk in self.source:
+            yield slice(start, start := start + len(chunk.tokens)), chunk

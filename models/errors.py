@@ -8,3 +8,9 @@ class BadModelFile(UserError):
 
 class RankLost(Exception):
     """Another rank has gone, and says why itself if it can."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's CUDA allocator has a class for it. The others, and the driver, cuBLAS and mmap, just say so."""
+    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "cublas_status_alloc_failed")
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)

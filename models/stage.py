@@ -60,7 +60,7 @@ class Stage(nn.Module):
         return cast(list[Block], list(self.blk.values()))
 
     def needs(self) -> set[Need]:
-        needs: set[Need] = set()
+        needs: set[Need] = {("attention", shape) for block in self.blocks for shape in block.attention.shapes}
         for module in self.modules():
             if isinstance(module, Layer):
                 needs |= {(operation, None) for operation in module.uses}

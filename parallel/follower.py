@@ -15,6 +15,7 @@ from models.errors import RankLost, UserError
 from models.families import family_of
 from models.sources.locate import locate
 from models.weights.parts import read_model
+from parallel import hardware
 from parallel.job import Job
 from parallel.rank import Rank
 from parallel.step import Step
@@ -50,6 +51,9 @@ class Follower:
         except Exception:
             print(f"Rank {self._world.place.rank} failed:", file=sys.stderr)
             raise
+        finally:
+            if self._rank is not None:
+                self._rank.stop(orderly=False)
 
     def _obey(self, verb: str, argument: Any) -> None:
         world, rank = self._world, self._rank
@@ -63,9 +67,10 @@ class Follower:
             case "call" if argument[0] in Rank.CALLS:
                 world.send(attempt(getattr(rank, argument[0]), *argument[1:]), [0])
             case "stop":
-                self._rank = None
                 if rank is not None:
                     rank.stop()
+                self._rank = rank = None
+                hardware.release()
             case "ending":
                 # torchrun ends the others once one rank fails, which would turn their status into a signal.
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)

@@ -1,5 +1,7 @@
 """A rank's device, threads and number formats."""
 
+import gc
+
 import torch
 
 from models.errors import UserError
@@ -38,6 +40,13 @@ def dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
         return torch.float32, torch.float16
     half = torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return half, half
+
+
+def release() -> None:
+    """Give the card's memory back once a model is gone, for other processes and for the next model's NCCL."""
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def describe(device: torch.device) -> str:

@@ -2,16 +2,19 @@
 
 import atexit
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from models.errors import RankLost, UserError
@@ -20,6 +23,7 @@ from parallel.place import Place, given_place
 from parallel.world import World
 
 MOST_LOCAL_RANKS = 128
+_GRACE_S = 3
 _ROOT = Path(__file__).resolve().parent.parent
 
 
@@ -91,12 +95,24 @@ def _local_world(size: int) -> Iterator[World]:
                     raise RankLost("The other ranks ended before they could join.")
                 time.sleep(0.02)
             world = World.join(Place(0, size, 0, size), store)
+            threading.Thread(target=_watch, args=(agent, world, folder), daemon=True).start()
             try:
                 yield world
             finally:
                 dismiss(world, 0)
                 if dist.is_initialized():
                     world.leave()
+
+
+def _watch(agent: subprocess.Popen[bytes], world: World, folder: str) -> None:
+    """gloo notices a dead peer. NCCL may not, and a rank that waits for its card cannot even be interrupted."""
+    agent.wait()
+    while world.in_step or world.exchanging:
+        time.sleep(_GRACE_S)
+        if world.exchanging and torch.cuda.is_initialized():
+            print("ggufrun: error: Another rank has ended, and this one's card would wait for it.", file=sys.stderr)
+            shutil.rmtree(folder, ignore_errors=True)
+            os._exit(1)
 
 
 def finish(status: int) -> None:

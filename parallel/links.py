@@ -35,13 +35,15 @@ class Links:
                 return dist.new_group(list(ranks), PATIENCE, "gloo")
             # Registering a graph's buffers makes ranks wait for each other inside a capture, which one may have left.
             os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-            # NCCL keeps its own timeout: it may not notice a dead peer, and a rank waits on it only within a step.
+            # NCCL keeps its own timeout, since a rank waits on it only within a step.
             return dist.new_group(list(ranks), backend="nccl")
 
-    def close(self) -> None:
+    def close(self, orderly: bool) -> None:
         for group in (self._pipe, self._stage):
-            if group is not None:
+            if group is not None and orderly:
                 dist.destroy_process_group(group)
+            elif group is not None and self._device.type == "cuda":
+                group.abort()  # destroying would wait for transfers that may never end
 
     def all_reduce(self, x: Tensor) -> None:
         assert x.is_contiguous()  # gloo gives wrong sums for other views, without an error

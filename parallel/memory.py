@@ -1,6 +1,5 @@
 """What memory a rank has, and how much of it the cache may take."""
 
-import errno
 import re
 import resource
 import sys
@@ -31,12 +30,6 @@ def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
             for folder in (Path(group), *Path(group).parents):
                 with suppress(OSError, ValueError):  # absent, or "max"
                     yield int((root / _LIMIT_FILES[controllers].format(folder)).read_text())
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """torch's CPU allocator raises a plain RuntimeError, and a failed mapping an OSError."""
-    refused = getattr(error, "errno", None) == errno.ENOMEM or "can't allocate memory" in str(error)
-    return refused or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def left_on_host(share: int, weight_bytes: int) -> int:

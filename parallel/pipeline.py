@@ -2,12 +2,12 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from models.errors import UserError
 from models.families.base import Family
+from parallel import hardware
 from parallel.follower import attempt
 from parallel.job import Job
 from parallel.rank import Rank
@@ -56,7 +56,7 @@ class Pipeline:
         return self._everywhere(["call", [method, *arguments]], getattr(self._rank, method), *arguments)
 
     def _everywhere(self, message: Any, own: Callable[..., Any], *arguments: Any) -> list[Any]:
-        with self._exchange():
+        with self._world.exchange():
             self._world.send(message, self._world.followers)
             replies = [attempt(own, *arguments), *map(self._world.receive, self._world.followers)]
         errors = [reply.get("error") for reply in replies]
@@ -65,34 +65,32 @@ class Pipeline:
             raise UserError(first if needs_no_name else f"Rank {errors.index(first)}: {first}")
         return [reply["value"] for reply in replies]
 
-    @contextmanager
-    def _exchange(self) -> Iterator[None]:
-        """If one is cut short, ranks no longer agree on what comes next, and all that is left is to end them."""
-        if not self._world.in_step:
-            raise UserError("This engine was interrupted in the middle of a step. Close it and make a new one.")
-        self._world.in_step = not self._world.followers
-        yield
-        self._world.in_step = True
-
     def submit(self, step: Step) -> None:
         """Returns once the first stage has computed the step, or on a card has queued it."""
         assert self._rank is not None and len(self._under_way) < self.depth
-        with self._exchange():
+        with self._world.exchange():
             self._rank.keep(self._world.post(["step", step.to_json()], self._world.followers))
             self._under_way.append(self._rank.run(step))
 
     def collect(self) -> list[Choice]:
-        with self._exchange():
+        with self._world.exchange():
             if (choices := self._under_way.popleft()) is None:
                 choices = [Choice(*choice) for choice in self._world.receive(self._job.mapping.reporter)]
         return choices
 
     def close(self) -> None:
-        while self._under_way and self._world.in_step:
-            self.collect()
-        if self._world.in_step:
-            with self._exchange():
-                self._world.send(["stop", None], self._world.followers)
-                if self._rank is not None:
-                    self._rank.stop()
-        self._rank = None
+        try:
+            while self._under_way and self._world.in_step:
+                self.collect()
+            if self._world.in_step:
+                with self._world.exchange():
+                    self._world.send(["stop", None], self._world.followers)
+                    self._stop(orderly=True)
+        finally:
+            self._stop(orderly=False)
+            hardware.release()
+
+    def _stop(self, orderly: bool) -> None:
+        if self._rank is not None:
+            self._rank.stop(orderly)
+            self._rank = None

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from models.cache import PAGE
-from models.errors import UserError
+from models.errors import UserError, is_out_of_memory
 from models.families.base import Family
 from models.kernels.interface import RecordingFailed
 from models.kernels.select import select_kernels
@@ -38,7 +38,8 @@ class Rank:
     def __init__(self, job: Job, family: Family, place: Place) -> None:
         """Load. This involves no other rank, so that any of them can fail here without holding up the rest."""
         self.job, self.place, self.mapping = job, place, job.mapping
-        self.device = hardware.bind(job.device, job.threads, place)
+        with self._memory_for("starting", "Stop what else is using the card"):
+            self.device = hardware.bind(job.device, job.threads, place)
         self.dtype, self.cache_dtype = hardware.dtypes(job.dtype, self.device)
         self.stage = plan_stage(family, job.mapping, place.rank)
         self._size, self._host_share = weight_bytes(self.stage), memory.host_share(place)
@@ -63,13 +64,16 @@ class Rank:
         try:
             yield
         except (RuntimeError, MemoryError, OSError) as error:
-            if not memory.is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
-            raise UserError(f"Rank {self.place.rank} has no memory on {self.device} for {what}. {remedy}.") from error
+            raise UserError(
+                f"Rank {self.place.rank} has no memory on {self.job.device} for {what}. {remedy}."
+            ) from error
 
     def connect(self) -> dict[str, Any]:
         """Gives the most pages that this rank has room for, and its fallbacks."""
-        self._links = Links(self.mapping, self.place.rank, self.device, self._stopwatch)
+        with self._memory_for("its links to other ranks", "Raise mapping.pp_size or mapping.tp_size"):
+            self._links = Links(self.mapping, self.place.rank, self.device, self._stopwatch)
         if self.device.type == "cuda":
             with self._memory_for(f"a step of {self.job.max_batch_tokens} tokens"):
                 left = memory.left_on_card(
@@ -95,7 +99,8 @@ class Rank:
         assert self._runner is not None
         try:
             if self.kernels.records_ahead:
-                self._runner.record_ahead()
+                with self._memory_for("its decode steps", "Lower engine.max_seqs or engine.cache_tokens"):
+                    self._runner.record_ahead()
         except RecordingFailed as error:
             return str(error)
         return None
@@ -104,14 +109,16 @@ class Rank:
         assert self._runner is not None
         self._runner.stop_recording()
 
-    def stop(self) -> None:
-        while self._sending:
-            wait(self._sending.popleft())
+    def stop(self, orderly: bool = True) -> None:
+        """Unless it is `orderly`, other ranks may be gone or in the middle of a step, and nothing waits for them."""
         if self._runner is not None:
-            self._runner.stop_recording()  # NCCL cannot destroy a communicator while a graph holds it
+            self._runner.stop_recording()  # NCCL cannot let go of a communicator while a graph holds it
             self._runner = None
+        while orderly and self._sending:
+            wait(self._sending.popleft())
         if self._links is not None:
-            self._links.close()
+            self._links.close(orderly)
+            self._links = None
 
     def _all_reduce(self, x: Tensor) -> None:
         if (links := self._links) is not None and self.mapping.tp_size > 1:

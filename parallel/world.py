@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from models.errors import RankLost
+from models.errors import RankLost, UserError
 from parallel.place import Place
 
 # An idle rank waits for its next message for as long as it takes. A rank that exits is noticed at once.
@@ -26,6 +26,9 @@ def talking_to(peer: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        if "NCCL" in str(error):  # as often about shared memory or the network as about a peer
+            cause = " ".join(str(error).split())
+            raise UserError(f"Talking to {peer} failed: {cause} Set NCCL_DEBUG=WARN to learn more.") from error
         if "gloo" not in str(error).lower() and not isinstance(error, dist.DistError):
             raise
         raise RankLost(f"Lost contact with {peer}, which has ended or cannot be reached.") from error
@@ -36,6 +39,7 @@ class World:
     place: Place
     # False while ranks may be in the middle of an exchange, when an orderly goodbye would never be answered.
     in_step: bool = True
+    exchanging: bool = False
 
     @classmethod
     def join(cls, place: Place, store: dist.Store | None = None) -> "World":
@@ -53,6 +57,18 @@ class World:
     @property
     def followers(self) -> range:
         return range(1, self.place.size)
+
+    @contextmanager
+    def exchange(self) -> Iterator[None]:
+        """If one is cut short, ranks no longer agree on what comes next, and all that is left is to end them."""
+        if not self.in_step:
+            raise UserError("This engine was interrupted in the middle of a step. Close it and make a new one.")
+        self.in_step, self.exchanging = not self.followers, True
+        try:
+            yield
+            self.in_step = True
+        finally:
+            self.exchanging = False
 
     def post(self, message: Any, peers: Iterable[int]) -> list[dist.Work]:
         """Start sending. The result must be kept until it has been waited for."""

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import closing
+from dataclasses import replace
 
 from launcher.engine.runtime import Runtime
 from launcher.rows.prompts import Prompt
@@ -10,13 +11,16 @@ from launcher.tasks.paths import Paths
 from models.errors import UserError
 
 _PROMPT, _NEW, _TOGETHER = 2048, 128, 16  # tokens, tokens, sequences
+_CACHE = 4096  # tokens
 
 
 def run(config: Config) -> int:
     if given := [key for key in ("prompt", "input", "output") if getattr(config, key) is not None]:
         raise UserError(f"task=bench makes its own prompts and prints its figures. Leave out {given[0]}=.")
     paths = Paths(config)
-    with closing(Runtime(config)) as runtime:
+    # A cache no larger than the runs need leaves room for the measurements.
+    limits = replace(config.engine, cache_tokens=config.engine.cache_tokens or max(_CACHE, config.engine.context or 0))
+    with closing(Runtime(replace(config, engine=limits))) as runtime:
         ranks = runtime.pipeline.call("ceilings")
         stages = [ranks[group.start : group.stop] for group in runtime.mapping.tp_groups]
         # One sequence passes the stages in turn, while a prompt's chunks keep them all busy.

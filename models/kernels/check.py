@@ -9,8 +9,9 @@ from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
 from models.batch import Batch, Chunk
-from models.cache import PAGE, LayerCache
-from models.kernels.interface import Kernels, Need, Rotation, Routing
+from models.cache import PAGE
+from models.errors import is_out_of_memory
+from models.kernels.interface import AttentionShape, Kernels, Need, Rotation, Routing
 from models.kernels.reference.kernels import ReferenceKernels
 from models.kernels.samples import random_weight
 from models.weights.packed import Packed
@@ -20,6 +21,8 @@ logger = logging.getLogger(__name__)
 # Of the error's norm to the result's. Rounding activations to 8 bits gives 0.007.
 _QUANTIZED_TOLERANCE, _TOLERANCE = 0.02, 0.005
 _TOKENS, _HEADS, _SIZE, _ROWS, _COLUMNS = 5, 2, 32, 19, 512
+_PREFILL = [Chunk([0] * (_TOKENS - 1), 4 * PAGE - 2, [3, 0, 5, 1, 4]), Chunk([0], 2, [2])]
+_DECODE = [Chunk([0], 12 * PAGE - 3, [3, 0, 5, 1] * 3), Chunk([0], 2, [2])]
 
 
 def agrees(kernels: Kernels, need: Need, cache_dtype: torch.dtype, device: torch.device) -> bool:
@@ -28,15 +31,19 @@ def agrees(kernels: Kernels, need: Need, cache_dtype: torch.dtype, device: torch
     def run(back_end: Kernels, place: torch.device) -> list[Tensor]:
         if kind is None:
             return _run_plain(operation, cache_dtype, back_end, place)
+        if isinstance(kind, AttentionShape):
+            return _run_attention(kind, cache_dtype, back_end, place)
         counts = kernels.token_counts
         return [part for tokens in counts for part in _run_weighted(operation, kind, tokens, back_end, place)]
 
     try:
         results = [result.cpu() for result in run(kernels, device)]
     except Exception as error:  # a compiler or a driver may raise anything
+        if is_out_of_memory(error):
+            raise
         logger.warning("The fast kernel for %s failed: %s", label(need), error)
         return False
-    tolerance = _TOLERANCE if kind is None or GGML_QUANT_SIZES[kind][0] == 1 else _QUANTIZED_TOLERANCE
+    tolerance = _QUANTIZED_TOLERANCE if isinstance(kind, QuantType) and GGML_QUANT_SIZES[kind][0] > 1 else _TOLERANCE
     return all(
         ours.shape == expected.shape and (ours - expected).norm() <= tolerance * expected.norm()
         for ours, expected in zip(results, run(ReferenceKernels(), torch.device("cpu")), strict=True)
@@ -45,7 +52,7 @@ def agrees(kernels: Kernels, need: Need, cache_dtype: torch.dtype, device: torch
 
 def label(need: Need) -> str:
     operation, kind = need
-    return operation if kind is None else f"{operation} {kind.name}"
+    return f"{operation} {kind.name}" if isinstance(kind, QuantType) else operation
 
 
 def _random_source(device: torch.device) -> Callable[..., Tensor]:
@@ -77,8 +84,6 @@ def _run_plain(operation: str, cache_dtype: torch.dtype, kernels: Kernels, devic
     random = _random_source(device)
     x, y = random(2, _TOKENS, _HEADS, _SIZE)
     rotations = [Rotation(random(_TOKENS, 12), random(_TOKENS, 12), pairs) for pairs in (False, True)]
-    batch = Batch.of([Chunk([0] * (_TOKENS - 1), 4 * PAGE - 2, [3, 0, 5, 1, 4]), Chunk([0], 2, [2])], device)
-    keys, values = random(2, 6, _HEADS, PAGE, _SIZE).to(cache_dtype)
     match operation:
         case "route":
             routings = Routing(3), Routing(3, True, True, 2.5, 4, 2)
@@ -94,15 +99,17 @@ def _run_plain(operation: str, cache_dtype: torch.dtype, kernels: Kernels, devic
         case "rope":
             return [kernels.rope(x, rotation) for rotation in rotations]
         case "store":
-            kernels.store(x, keys, batch.slots, rotations[0])
+            keys = random(6, _HEADS, PAGE, _SIZE).to(cache_dtype)
+            kernels.store(x, keys, Batch.of(_PREFILL, device).slots, rotations[0])
             return [keys.float()]
-        case "attention":
-            decode = Batch.of([Chunk([0], 12 * PAGE - 3, [3, 0, 5, 1] * 3), Chunk([0], 2, [2])], device)
-            latents, queries = random(6, 1, PAGE, 576).to(cache_dtype), random(_TOKENS, _HEADS, 576)
-            grouped, latent = LayerCache(keys, values), LayerCache(latents, latents[..., :512])
-            return [
-                kernels.attention(q[: step.n_tokens], cache, step, q.shape[2] ** -0.5, 2, offset)
-                for q, cache, offset in ((x, grouped, 1), (queries, latent, 0))
-                for step in (batch, decode)
-            ]
     raise AssertionError(f"no check for {operation}")
+
+
+def _run_attention(shape: AttentionShape, dtype: torch.dtype, kernels: Kernels, device: torch.device) -> list[Tensor]:
+    """At the model's own sizes, because they decide whether a kernel fits a card."""
+    random, cache = _random_source(device), shape.cache.allocate(6, dtype, device)
+    for part in (cache.keys, cache.values):
+        part.copy_(random(*part.shape))
+    q, scale = random(_TOKENS, shape.heads, shape.cache.key_size), shape.cache.key_size**-0.5
+    batches = Batch.of(_PREFILL, device), Batch.of(_DECODE, device)
+    return [kernels.attention(q[: step.n_tokens], cache, step, scale, shape.group, shape.offset) for step in batches]

@@ -27,7 +27,8 @@ class Graphs:
             ):
                 out = step()
         except RuntimeError as error:
-            raise RecordingFailed(str(error).partition("\n")[0]) from error
+            # Ending a spoilt capture raises too, and says less than what spoilt it.
+            raise RecordingFailed(str(error.__context__ or error).partition("\n")[0]) from error
 
         def replay() -> Tensor:
             graph.replay()

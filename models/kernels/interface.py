@@ -13,10 +13,20 @@ from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
 from models.batch import Batch
-from models.cache import LayerCache
+from models.cache import CacheShape, LayerCache
 from models.weights.packed import Packed
 
-Need = tuple[str, QuantType | None]  # the name of an operation, and the type of its weight if it has one
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    cache: CacheShape
+    group: int
+    offset: int
+
+
+# The name of an operation, and what picks its kernel: the type of its weight, attention's shape, or nothing.
+Need = tuple[str, QuantType | AttentionShape | None]
 
 
 @dataclass(frozen=True)

@@ -74,4 +74,4 @@ def _triton_kernels(device: torch.device, dtype: torch.dtype) -> "TritonKernels"
 
 
 def _labels(needs: set[Need]) -> list[str]:
-    return sorted(map(label, needs))
+    return sorted(set(map(label, needs)))

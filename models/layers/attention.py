@@ -7,6 +7,7 @@ from typing import Self
 from torch import Tensor
 
 from models.cache import CacheShape, LayerCache
+from models.kernels.interface import AttentionShape
 from models.layers.base import AttentionLayer, Pass
 from models.layers.linear import Linear
 from models.layers.norm import Norm
@@ -51,7 +52,7 @@ class Heads:
 
 
 class Attention(AttentionLayer):
-    uses = ("rope", "store", "attention")
+    uses = ("rope", "store")
 
     def __init__(
         self, catalog: Catalog, width: int, heads: Heads, q_norm: Norm | None = None, k_norm: Norm | None = None
@@ -66,6 +67,7 @@ class Attention(AttentionLayer):
         self.q_norm, self.k_norm = q_norm, k_norm
         self.n_heads, self.group, self.offset = len(held), heads.group, held.start % heads.group
         self.cache_shape = CacheShape(len(kv_held), key_size, value_size)
+        self.shapes = [AttentionShape(self.n_heads, self.cache_shape, self.group, self.offset)]
 
     def forward(self, x: Tensor, run: Pass, cache: LayerCache) -> Tensor:
         kernels, shape = run.kernels, self.cache_shape

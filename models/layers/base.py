@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from models.batch import Batch
 from models.cache import CacheShape
-from models.kernels.interface import Kernels, Rotation
+from models.kernels.interface import AttentionShape, Kernels, Rotation
 
 AllReduce = Callable[[Tensor], None]  # sums in place over the tensor-parallel group
 
@@ -32,3 +32,4 @@ class AttentionLayer(Layer):
     """Maps (x, pass, cache) to this rank's term of the output; the block sums the terms."""
 
     cache_shape: CacheShape
+    shapes: list[AttentionShape]  # with which it calls the attention kernel

@@ -5,7 +5,7 @@ absorbed, where the query is taken through K into the latent's space and attends
 expanded, where keys and values are rebuilt for the whole context, and each pair of tokens then costs less.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from models.batch import Batch, Chunk
 from models.cache import CacheShape, LayerCache
-from models.kernels.interface import Kernels
+from models.kernels.interface import AttentionShape, Kernels
 from models.layers.attention import Heads
 from models.layers.base import AttentionLayer, Pass
 from models.layers.linear import Linear
@@ -21,11 +21,12 @@ from models.layers.norm import Norm
 from models.weights.slices import Catalog, Matrix, widen
 
 _FEWEST_EXPANDED = 32  # tokens; shorter chunks gain more from sharing one pass over K and V
-_MOST_EXPANDED = 1 << 23  # values of rebuilt keys and values at a time, unless one head needs more
+# Values of rebuilt keys and values at a time, unless one head needs more. A card needs many heads to be kept busy.
+_MOST_EXPANDED = {"cpu": 1 << 23, "cuda": 1 << 29}
 
 
 class LatentAttention(AttentionLayer):
-    uses = ("rope", "concat", "store", "attention")
+    uses = ("rope", "concat", "store")
 
     def __init__(
         self,
@@ -63,6 +64,8 @@ class LatentAttention(AttentionLayer):
         self.k, self.v = Matrix(k, "head_matmul"), Matrix(v, "head_matmul")
         self.output = heads.output(catalog, width)
         self.cache_shape = CacheShape(1, rank + rope_size, rank, values_in_keys=True)
+        absorbed = AttentionShape(self.n_heads, self.cache_shape, max(1, self.n_heads), 0)
+        self.shapes = [absorbed, AttentionShape(2, CacheShape(2, heads.key_size, heads.value_size), 1, 0)]
 
     def forward(self, x: Tensor, run: Pass, cache: LayerCache) -> Tensor:
         kernels, batch, rank = run.kernels, run.batch, self.cache_shape.value_size
@@ -93,8 +96,8 @@ class LatentAttention(AttentionLayer):
                 short.append(chunk)
                 short_rows += range(rows.start, rows.stop)
         if short:
-            rest = Batch.of(short, plain.device)
-            out[short_rows] = self._absorbed(plain[short_rows], turned[short_rows], cache, rest, kernels)
+            rest, at = Batch.of(short, plain.device), _indices(short_rows, plain.device)
+            out[at] = self._absorbed(plain[at], turned[at], cache, rest, kernels)
         return out
 
     def _expanding_pays(self, chunk: Chunk) -> bool:
@@ -106,11 +109,12 @@ class LatentAttention(AttentionLayer):
 
     def _expanded(self, out: Tensor, q: Tensor, cache: LayerCache, chunk: Chunk, kernels: Kernels) -> None:
         length, pages = chunk.position + len(chunk.tokens), len(chunk.pages)
-        context = cache.keys[list(chunk.pages), 0].flatten(0, 1)[:length, None].float()  # [length, 1, rank + rope size]
+        latents = cache.keys[_indices(chunk.pages, q.device), 0]
+        context = latents.flatten(0, 1)[:length, None].float()  # [length, 1, rank + rope size]
         slots = torch.arange(length, dtype=torch.int32, device=q.device)
         batch = Batch.of([replace(chunk, pages=range(pages))], q.device)
         rank, key_size, value_size = self.cache_shape.value_size, self.heads.key_size, self.heads.value_size
-        at_once = max(1, _MOST_EXPANDED // (length * (key_size + value_size)))
+        at_once = max(1, _MOST_EXPANDED[q.device.type] // (length * (key_size + value_size)))
         for first in range(0, self.n_heads, at_once):
             count = min(at_once, self.n_heads - first)
             heads, shared = slice(first, first + count), context.expand(-1, count, -1)
@@ -120,3 +124,8 @@ class LatentAttention(AttentionLayer):
             kernels.store(shared[..., rank:], full.keys[..., self.plain_size :], slots)
             kernels.store(kernels.head_matmul(shared[..., :rank], self.v.packed[heads], False), full.values, slots)
             out[:, heads] = kernels.attention(q[:, heads], full, batch, self.scale, 1, 0)
+
+
+def _indices(numbers: Sequence[int], device: torch.device) -> Tensor:
+    """Indexing with a list would wait for the card, in every layer."""
+    return torch.tensor(numbers).to(device, non_blocking=True)

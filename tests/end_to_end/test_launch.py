@@ -84,3 +84,18 @@ print(len(engine.generate("Hello", max_tokens=3, ignore_eos=True)[0]["token_ids"
 """
     done = run(sys.executable, "-c", script)
     assert (done.status, done.out, done.err) == (0, "3\n", "")
+
+
+def test_a_rank_0_that_is_stuck_on_its_card_ends_when_another_rank_dies(zoo):
+    script = f"""
+import time, psutil, torch
+from launcher import Engine
+from parallel.rank import Rank
+engine = Engine({str(zoo.get("llama").path)!r}, mapping={{"tp_size": 2}})
+[follower] = [child for child in psutil.Process().children(recursive=True) if "follower" in child.cmdline()]
+torch.cuda.is_initialized = lambda: True
+Rank.run = lambda *_: follower.kill() or time.sleep(1000)
+engine.generate("Hello")
+"""
+    done = run(sys.executable, "-c", script)
+    assert done.status == 1 and "Rank 1 was ended by SIGKILL" in done.err and "Traceback" not in done.err

@@ -4,14 +4,18 @@ import logging
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType as QuantType
 
 from launcher import Engine, UserError
 from models.kernels.cpu.kernels import CpuKernels
 from models.kernels.graphs import LADDER
 from models.kernels.interface import RecordingFailed
+from models.kernels.reference.kernels import ReferenceKernels
+from models.weights.packed import Packed
 from parallel import hardware, memory
 from parallel.place import Place
 from parallel.rehearsal import rehearse
+from parallel.world import talking_to
 from tests.zoo import NEW_TOKENS, PROMPT, TEXT
 
 ROWS = [{"prompt_ids": PROMPT}, *({"prompt_ids": TEXT[n : 2 * n]} for n in (3, 9, 20, 40))]
@@ -78,7 +82,7 @@ def test_the_cache_takes_what_the_worst_step_leaves(monkeypatch):
 
 def test_running_out_of_memory_names_the_rank_and_the_key(zoo, monkeypatch):
     def fail(*_):
-        raise torch.OutOfMemoryError
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     with Engine(zoo.get("llama").path, **SETTINGS) as engine:
         monkeypatch.setattr(CpuKernels, "swiglu", fail)
@@ -102,3 +106,13 @@ def test_a_rank_takes_the_card_of_its_local_rank(monkeypatch):
 def test_auto_takes_bfloat16_only_where_the_card_has_it(monkeypatch, native, expected):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: native or including_emulation)
     assert hardware.dtypes("auto", torch.device("cuda")) == (expected, expected)
+
+
+def test_an_nccl_error_keeps_its_cause():
+    with pytest.raises(UserError, match="No space left"), talking_to("rank 1"):
+        raise torch.distributed.DistBackendError("NCCL error: No space left in /dev/shm")
+
+
+def test_the_reference_does_not_overflow_in_float16():
+    ones = Packed(torch.ones(1, 32).view(torch.uint8), QuantType.F32)
+    assert ReferenceKernels(torch.float16).matmul(torch.full((1, 32), 3000.0), ones).item() == 96000

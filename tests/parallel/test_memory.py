@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from parallel.memory import cgroup_limits, is_out_of_memory
+from models.errors import is_out_of_memory
+from parallel.memory import cgroup_limits
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 
 import torch
+from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
 from models.batch import Batch
@@ -48,7 +49,7 @@ class CpuKernels(Kernels):
         self._recording: _Recording | None = None
 
     def offers(self, need: Need) -> bool:
-        return need[1] is None or self._library.has_type(self.path, need[1])
+        return not isinstance(need[1], QuantType) or self._library.has_type(self.path, need[1])
 
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
         out = self._empty(len(tokens), table.shape[1])

@@ -14,7 +14,8 @@ _PIECE = {"cpu": 1 << 20, "cuda": 1 << 26}
 
 class ReferenceKernels(Kernels):
     def __init__(self, dtype: torch.dtype = torch.float32) -> None:
-        self.dtype = dtype  # of the products with weights
+        # Of the products with weights. In float16 both a large activation and its product would overflow.
+        self.dtype = torch.float32 if dtype == torch.float16 else dtype
 
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
         rows = tokens.long() - first

@@ -33,7 +33,7 @@ def _tile(key_size: int, dtype: torch.dtype, is_decode: bool) -> Tile:
         return Tile(16, 16, 8, 1)
     if key_size > 256:
         return Tile(32, 32, 8, 2)
-    return Tile(16, 64, 4, 2) if is_decode else Tile(128, 32, 8, 2)
+    return Tile(16, 64, 4, 2) if is_decode else Tile(128 if key_size <= 192 else 64, 32, 8, 2)
 
 
 def attention(

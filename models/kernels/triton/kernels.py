@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
 from models.batch import Batch
@@ -29,7 +30,7 @@ class TritonKernels(Kernels):
         self.token_counts = (1, *(max(fewest, _MOST_MATVEC_TOKENS + 1) for fewest in tiles_for(dtype)))
 
     def offers(self, need: Need) -> bool:
-        return need[1] is None or need[1] in TYPES
+        return not isinstance(need[1], QuantType) or need[1] in TYPES
 
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
         return embed(tokens, table, first)

@@ -4,18 +4,21 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as QuantType
 
+from models.cache import CacheShape
 from models.errors import UserError
 from models.kernels import select
 from models.kernels.cpu import library
 from models.kernels.cpu.kernels import CpuKernels
-from models.kernels.interface import Kernels
+from models.kernels.interface import AttentionShape, Kernels
 from models.kernels.reference.kernels import ReferenceKernels
 from models.kernels.samples import random_weight
 from tests.models.kernels.cpu.inputs import FLOATS, QUANTIZED
 
 WEIGHTED = {"embed", "matmul", "head_matmul", "to_experts", "from_experts"}
-NEEDS = {(name, QuantType.Q4_K if name in WEIGHTED else None) for name in Kernels.__abstractmethods__}
-FEW = {("matmul", QuantType.Q4_K), ("attention", None)}
+ATTENTION = ("attention", AttentionShape(2, CacheShape(2, 32, 32), 2, 1))
+NEEDS = {(name, QuantType.Q4_K if name in WEIGHTED else None) for name in Kernels.__abstractmethods__ - {"attention"}}
+NEEDS |= {ATTENTION, ("attention", AttentionShape(2, CacheShape(1, 576, 512, values_in_keys=True), 2, 0))}
+FEW = {("matmul", QuantType.Q4_K), ATTENTION}
 
 
 def choose(name, needs, device="cpu", cache_dtype=torch.float16):

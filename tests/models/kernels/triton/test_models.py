@@ -7,14 +7,17 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as QuantType
 
+from models.cache import CacheShape
 from models.errors import UserError
 from models.kernels import select
+from models.kernels.interface import AttentionShape
 from models.kernels.triton import launch
 from models.kernels.triton.kernels import TritonKernels
 from tests.running import GGUFRUN, run, write_rows
 from tests.zoo import EXACT_TOLERANCE, TEXT
 
-NEEDS = {("matmul", QuantType.Q4_0), ("add", None), ("attention", None)}
+ATTENTION = ("attention", AttentionShape(2, CacheShape(2, 32, 32), 2, 1))
+NEEDS = {("matmul", QuantType.Q4_0), ("add", None), ATTENTION}
 
 
 def choose(name, device, dtype=torch.float16, needs=NEEDS):
@@ -28,7 +31,7 @@ def test_a_cpu_needs_the_interpreter():
 
 def test_bfloat16_passes_the_start_up_check(device):
     """Its rounding is the coarsest, and unquantized weights have the tightest tolerance."""
-    needs = {("matmul", QuantType.F16), ("attention", None), ("store", None)}
+    needs = {("matmul", QuantType.F16), ATTENTION, ("store", None)}
     kernels, fallbacks = choose("triton", device, torch.bfloat16, needs)
     assert isinstance(kernels, TritonKernels) and fallbacks == []
 
