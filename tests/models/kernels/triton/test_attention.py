@@ -37,7 +37,7 @@ def scene(shape, spans, dtype):
         chunks.append(Chunk([0] * new, old, pages))
     batch = Batch.of(chunks)
     stale = torch.full((PAGE,), 1 << 30, dtype=torch.int32)
-    return cache, Batch(torch.cat([batch.buffer, stale]), batch.n_tokens, batch.n_sequences)
+    return cache, Batch(torch.cat([batch.buffer, stale]), batch.n_tokens, batch.n_sequences, chunks)
 
 
 def compare(device, dtype, layout, spans, size=1.0):
