@@ -84,6 +84,7 @@ class Stage(nn.Module):
         rows: list[int] | None = None,
     ) -> Tensor:
         """[T, E], or None on the first stage -> [T, E], or only `rows` of it."""
+        kernels.begin(batch)
         run = Pass(kernels, batch, self.rope(batch.positions, kernels), all_reduce)
         x = hidden if self.embedding is None else self.embedding(run)
         *earlier, last = self.blocks

@@ -60,7 +60,7 @@ class Follower:
         match verb:
             case "step" if rank is not None:
                 choices = rank.run(Step.from_json(argument))
-                if world.place.rank == rank.mapping.reporter:
+                if world.place.rank == rank.mapping.reporter(rank.mapping.replica(world.place.rank)):
                     rank.keep(world.post(choices, [0]))
             case "load":
                 world.send(attempt(self._load, Job.from_json(argument)), [0])

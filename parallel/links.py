@@ -19,7 +19,7 @@ class Links:
         self.previous, self.next = mapping.previous(rank), mapping.next(rank)
         self._tp_size, self._device, self._stopwatch = mapping.tp_size, device, stopwatch
         self._pipe = self._group(range(mapping.world_size)) if mapping.pp_size > 1 else None
-        self._stage = list(map(self._group, mapping.tp_groups))[mapping.stage(rank)] if mapping.tp_size > 1 else None
+        self._stage = list(map(self._group, mapping.tp_groups))[rank // self._tp_size] if self._tp_size > 1 else None
         self._inbound = torch.get_device_module(device).Stream()
 
         # NCCL connects, and takes its memory, at first use. That must precede sizing the cache and any capture.

@@ -10,27 +10,37 @@ class Mapping:
     pp_partition: tuple[int, ...]  # layers a stage
     tp_size: int = 1
     moe_ep_size: int | None = None  # None leaves it to each layer's block sizes
+    dp_size: int = 1  # replicas, each a whole pipeline
 
     @property
     def pp_size(self) -> int:
         return len(self.pp_partition)
 
     @property
-    def world_size(self) -> int:
+    def replica_size(self) -> int:
         return self.pp_size * self.tp_size
 
     @property
-    def tp_groups(self) -> list[range]:
-        """The ranks of each stage."""
-        return [range(first, first + self.tp_size) for first in range(0, self.world_size, self.tp_size)]
+    def world_size(self) -> int:
+        return self.dp_size * self.replica_size
 
     @property
-    def reporter(self) -> int:
-        """The rank that sends sampled tokens back to the scheduler."""
-        return self.tp_groups[-1][0]
+    def tp_groups(self) -> list[range]:
+        """The ranks of each stage, replica by replica."""
+        return [range(first, first + self.tp_size) for first in range(0, self.world_size, self.tp_size)]
+
+    def replica(self, rank: int) -> int:
+        return rank // self.replica_size
+
+    def ranks(self, replica: int) -> range:
+        return range(replica * self.replica_size, (replica + 1) * self.replica_size)
+
+    def reporter(self, replica: int) -> int:
+        """The rank that sends a replica's sampled tokens back to the scheduler."""
+        return self.ranks(replica).stop - self.tp_size
 
     def stage(self, rank: int) -> int:
-        return rank // self.tp_size
+        return rank % self.replica_size // self.tp_size
 
     def shard(self, rank: int) -> Shard:
         return Shard(rank % self.tp_size, self.tp_size, self.moe_ep_size)
@@ -41,7 +51,7 @@ class Mapping:
 
     def previous(self, rank: int) -> int | None:
         """The rank that this one receives hidden states from."""
-        return rank - self.tp_size if rank >= self.tp_size else None
+        return rank - self.tp_size if self.stage(rank) > 0 else None
 
     def next(self, rank: int) -> int | None:
-        return rank + self.tp_size if rank + self.tp_size < self.world_size else None
+        return rank + self.tp_size if self.stage(rank) + 1 < self.pp_size else None

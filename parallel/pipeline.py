@@ -1,4 +1,4 @@
-"""Rank 0's handle on all the ranks: `submit` steps, and `collect` their results in the same order."""
+"""Rank 0's handle on all the ranks: `submit` steps, and `collect` each replica's results in the same order."""
 
 import logging
 from collections import deque
@@ -23,9 +23,11 @@ class Pipeline:
     def __init__(self, world: World, job: Job) -> None:
         self._world, self._job = world, job
         self.depth = job.mapping.pp_size  # the steps to keep under way, so that no stage idles
+        self.replicas = job.mapping.dp_size
         self.fallbacks: list[str] = []
         self._rank: Rank | None = None
-        self._under_way: deque[list[Choice] | None] = deque()  # results, or None for one that is yet to arrive
+        # For each replica: results, or None for one that is yet to arrive.
+        self._under_way: list[deque[list[Choice] | None]] = [deque() for _ in range(self.replicas)]
 
     def load(self, family: Family) -> int:
         """Gives the most cache pages that every rank has room for."""
@@ -52,7 +54,7 @@ class Pipeline:
 
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """One of `Rank.CALLS` on every rank, between steps."""
-        assert not self._under_way
+        assert not any(self._under_way)
         return self._everywhere(["call", [method, *arguments]], getattr(self._rank, method), *arguments)
 
     def _everywhere(self, message: Any, own: Callable[..., Any], *arguments: Any) -> list[Any]:
@@ -65,23 +67,24 @@ class Pipeline:
             raise UserError(first if needs_no_name else f"Rank {errors.index(first)}: {first}")
         return [reply["value"] for reply in replies]
 
-    def submit(self, step: Step) -> None:
-        """Returns once the first stage has computed the step, or on a card has queued it."""
-        assert self._rank is not None and len(self._under_way) < self.depth
+    def submit(self, step: Step, replica: int = 0) -> None:
+        """This rank is replica 0's first stage: there, it returns once it has computed the step, or queued it."""
+        assert self._rank is not None and len(self._under_way[replica]) < self.depth
         with self._world.exchange():
-            self._rank.keep(self._world.post(["step", step.to_json()], self._world.followers))
-            self._under_way.append(self._rank.run(step))
+            self._rank.keep(self._world.post(["step", step.to_json()], filter(None, self._job.mapping.ranks(replica))))
+            self._under_way[replica].append(None if replica else self._rank.run(step))
 
-    def collect(self) -> list[Choice]:
+    def collect(self, replica: int = 0) -> list[Choice]:
         with self._world.exchange():
-            if (choices := self._under_way.popleft()) is None:
-                choices = [Choice(*choice) for choice in self._world.receive(self._job.mapping.reporter)]
+            if (choices := self._under_way[replica].popleft()) is None:
+                choices = [Choice(*choice) for choice in self._world.receive(self._job.mapping.reporter(replica))]
         return choices
 
     def close(self) -> None:
         try:
-            while self._under_way and self._world.in_step:
-                self.collect()
+            for replica, steps in enumerate(self._under_way):
+                while steps and self._world.in_step:
+                    self.collect(replica)
             if self._world.in_step:
                 with self._world.exchange():
                     self._world.send(["stop", None], self._world.followers)

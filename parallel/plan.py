@@ -18,7 +18,7 @@ def plan_stage(family: Family, mapping: Mapping, rank: int) -> Stage:
 def plan_mapping(family: Family, request: MappingRequest, world_size: int, fast_peers: int = 1) -> Mapping:
     """Fill in what `request` leaves out. `fast_peers` ranks at a time have links fast enough for all-reduces."""
     whole = Stage.whole(family)
-    pp_size, tp_size = _sizes(request, world_size, family.n_layers, fast_peers)
+    pp_size, tp_size = _sizes(request, world_size // (request.dp_size or 1), family.n_layers, fast_peers)
     if pp_size > family.n_layers:
         raise UserError(
             f"mapping.pp_size={pp_size} is more than the model's {family.n_layers} layers. "
@@ -35,7 +35,7 @@ def plan_mapping(family: Family, request: MappingRequest, world_size: int, fast_
             f"mapping.pp_partition={list(partition)} must add up to the model's {family.n_layers} layers, "
             "with at least 1 in each stage."
         )
-    return Mapping(tuple(partition), tp_size, request.moe_ep_size)
+    return Mapping(tuple(partition), tp_size, request.moe_ep_size, request.dp_size or 1)
 
 
 def _sizes(request: MappingRequest, world_size: int, n_layers: int, fast_peers: int) -> tuple[int, int]:

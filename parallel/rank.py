@@ -2,8 +2,6 @@
 
 import time
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,19 +9,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from models.cache import PAGE
-from models.errors import UserError, is_out_of_memory
 from models.families.base import Family
 from models.kernels.interface import RecordingFailed
-from models.kernels.select import select_kernels
 from models.runner import Runner
-from models.stage import weight_bytes, weights_of
-from models.weights.loader import Loader
-from parallel import ceilings, hardware, memory
+from parallel import ceilings, hardware
+from parallel.holding import Holding
 from parallel.job import Job
 from parallel.links import Links
 from parallel.place import Place
-from parallel.plan import plan_stage
-from parallel.rehearsal import rehearse
 from parallel.sampler import choose_from
 from parallel.step import Choice, Step
 from parallel.stopwatch import Stopwatch
@@ -36,52 +29,20 @@ class Rank:
     CALLS = ("connect", "start", "record", "stop_recording", "figures", "spans", "ceilings")  # what rank 0 may ask
 
     def __init__(self, job: Job, family: Family, place: Place) -> None:
-        """Load. This involves no other rank, so that any of them can fail here without holding up the rest."""
         self.job, self.place, self.mapping = job, place, job.mapping
-        with self._memory_for("starting", "Stop what else is using the card"):
-            self.device = hardware.bind(job.device, job.threads, place)
-        self.dtype, self.cache_dtype = hardware.dtypes(job.dtype, self.device)
-        self.stage = plan_stage(family, job.mapping, place.rank)
-        self._size, self._host_share = weight_bytes(self.stage), memory.host_share(place)
-        self._page_bytes = max(1, PAGE * self.stage.kv_bytes_per_token(self.cache_dtype))
+        self.holding = held = Holding(job, family, place)
+        self.device, self.stage, self.kernels = held.device, held.stage, held.kernels
+        self.dtype, self.cache_dtype, self._memory_for = held.dtype, held.cache_dtype, held.memory_for
         self._stopwatch = Stopwatch(self.device)
         self._sending: deque[list[dist.Work]] = deque()
         self._links: Links | None = None
         self._runner: Runner | None = None
 
-        remedy = "Raise mapping.pp_size or mapping.tp_size"
-        with self._memory_for(f"its {self._size / 2**30:.1f} GiB of weights", remedy):
-            needs = self.stage.needs()
-            self.kernels, self._fallbacks = select_kernels(
-                job.kernels, self.device, self.dtype, self.cache_dtype, needs
-            )
-            loader = Loader(self.device, resident=self._size < 0.8 * self._host_share)
-            for weight in weights_of(self.stage):
-                loader.load(weight)
-
-    @contextmanager
-    def _memory_for(self, what: str, remedy: str = "Lower engine.max_batch_tokens or engine.context") -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, MemoryError, OSError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError(
-                f"Rank {self.place.rank} has no memory on {self.job.device} for {what}. {remedy}."
-            ) from error
-
     def connect(self) -> dict[str, Any]:
         """Gives the most pages that this rank has room for, and its fallbacks."""
         with self._memory_for("its links to other ranks", "Raise mapping.pp_size or mapping.tp_size"):
             self._links = Links(self.mapping, self.place.rank, self.device, self._stopwatch)
-        if self.device.type == "cuda":
-            with self._memory_for(f"a step of {self.job.max_batch_tokens} tokens"):
-                left = memory.left_on_card(
-                    lambda: rehearse(self.job, self.stage, self.kernels, self.cache_dtype, self.device)
-                )
-        else:
-            left = memory.left_on_host(self._host_share, self._size)
-        return {"most_pages": max(0, left // self._page_bytes - 1), "fallbacks": self._fallbacks}
+        return {"most_pages": self.holding.most_pages(), "fallbacks": self.holding.fallbacks}
 
     def start(self, pages: int, record: bool) -> None:
         """`record` must be the same on all ranks, since recording pads the batches that they exchange."""
@@ -119,15 +80,16 @@ class Rank:
         if self._links is not None:
             self._links.close(orderly)
             self._links = None
+        self.holding.close()
 
     def _all_reduce(self, x: Tensor) -> None:
         if (links := self._links) is not None and self.mapping.tp_size > 1:
             self.kernels.on_host(lambda: links.all_reduce(x))
 
     def keep(self, works: list[dist.Work]) -> None:
-        """Hold sends until they must be over: a step has at most two lots, and at most pp_size steps are under way."""
+        """Hold sends until they must be over: a step has at most two lots, and a replica pp_size steps under way."""
         self._sending.append(works)
-        if len(self._sending) > 2 * self.mapping.pp_size:
+        if len(self._sending) > 2 * self.mapping.pp_size * self.mapping.dp_size:
             wait(self._sending.popleft())
 
     @torch.inference_mode()
@@ -147,17 +109,8 @@ class Rank:
 
     def figures(self) -> dict[str, Any]:
         compute_s = self._stopwatch.seconds()
-        return {
-            "rank": self.place.rank,
-            "layers": list(self.stage.layers),
-            "weight_bytes": self._size,
-            "device_weight_bytes": self._size,
-            "kv_bytes_per_token": self.stage.kv_bytes_per_token(self.cache_dtype),
-            "peak_rss_bytes": memory.peak_rss(),
-            "streamed_bytes": 0,  # every weight is resident
-            "compute_s": compute_s,
-            "wait_s": time.perf_counter() - self._started - compute_s,
-        }
+        wait_s = time.perf_counter() - self._started - compute_s
+        return {**self.holding.figures(), "compute_s": compute_s, "wait_s": wait_s}
 
     def spans(self) -> list[tuple[float, float]]:
         """The clock times between which it computed its latest steps."""

@@ -15,6 +15,7 @@ class MappingRequest:
     pp_partition: list[int] | None = field(
         default=None, metadata={"min_length": 1, "description": "layers of each stage, such as [14,16]"}
     )
+    dp_size: int | None = field(default=None, metadata={"ge": 1, "description": "replicas of the pp x tp group"})
 
     @property
     def stages(self) -> int | None:
@@ -27,4 +28,4 @@ class MappingRequest:
 
     @property
     def fewest_ranks(self) -> int:
-        return (self.stages or 1) * (self.tp_size or self.moe_ep_size or 1)
+        return (self.dp_size or 1) * (self.stages or 1) * (self.tp_size or self.moe_ep_size or 1)

@@ -32,7 +32,8 @@ class Step:
         return sum(len(chunk.tokens) for chunk in self.chunks)
 
     def to_json(self) -> Any:
-        return [[(chunk.tokens, chunk.position, chunk.pages) for chunk in self.chunks], self.rows, self.wanted]
+        chunks = [(chunk.tokens, chunk.position, chunk.pages, chunk.adapter) for chunk in self.chunks]
+        return [chunks, self.rows, self.wanted]
 
     @classmethod
     def from_json(cls, data: Any) -> Self:

@@ -1,69 +1,28 @@
 """A model loaded on its ranks, from a `Config`. The tasks and the Python API both run on this."""
 
-import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
 from typing import Any
 
-from launcher.engine.capacity import size_cache
+from launcher.engine.loading import Loaded
 from launcher.engine.loop import Loop
 from launcher.engine.scheduler import Scheduler
 from launcher.engine.sequences import Generation, Scoring, Sequence, derive
 from launcher.rows.prompts import Prompt, Tokenized, tokenized
-from launcher.settings import Config, Sampling, flatten
-from launcher.text.tokenizer import Tokenizer
+from launcher.settings import Config, Sampling
 from models.errors import UserError
-from models.families import family_of
-from models.sources.locate import locate
-from models.weights.parts import read_model
-from parallel import hardware
-from parallel.job import Job
-from parallel.launch import expected_place, open_world
-from parallel.pipeline import Pipeline
-from parallel.plan import plan_mapping
-
-log = logging.getLogger(__name__)
 
 
 class Runtime:
     def __init__(self, config: Config) -> None:
         start = time.perf_counter()
-        path, overrides = locate(config.model), flatten(config.metadata)
-        header = read_model(path, overrides)
-        family = family_of(header)
-        self.tokenizer, self.vocabulary = Tokenizer(header.metadata), family.vocabulary
-
-        place, device = expected_place(config.mapping.fewest_ranks), hardware.device_type(config.device, config.kernels)
-        mapping = plan_mapping(family, config.mapping, place.size, place.local_size if device == "cuda" else 1)
-        header.metadata.check_overrides()
-        if place.size > 1:
-            shape = f"pp_size={mapping.pp_size} tp_size={mapping.tp_size} pp_partition={list(mapping.pp_partition)}"
-            log.info("%d ranks on %s: %s", place.size, device, shape)
-
+        self.loaded = loaded = Loaded(config)
+        self.pipeline, self.mapping, self.close = loaded.pipeline, loaded.job.mapping, loaded.close
+        self.tokenizer, self.vocabulary, self.context = loaded.tokenizer, loaded.family.vocabulary, loaded.context
         limits = config.engine
-        job = Job(
-            model=config.model,
-            path=path.absolute(),
-            overrides=overrides,
-            mapping=mapping,
-            device=device,
-            threads=config.threads,
-            dtype=config.dtype,
-            kernels=config.kernels,
-            max_batch_tokens=limits.max_batch_tokens,
-            max_seqs=limits.max_seqs,
-            context=limits.context or family.context,
-        )
-        with ExitStack() as stack:
-            self.pipeline = Pipeline(stack.enter_context(open_world(place.size)), job)
-            stack.callback(self.pipeline.close)
-            pages, self.context, self._more_context = size_cache(limits, family.context, self.pipeline.load(family))
-            self.pipeline.start(pages)
-            self.close = stack.pop_all().close
-        self.mapping = mapping
-        self.loop = Loop(self.pipeline, Scheduler(pages, limits.max_batch_tokens, limits.max_seqs, self.pipeline.depth))
+        scheduler = Scheduler(loaded.pages, limits.max_batch_tokens, limits.max_seqs, self.pipeline.depth)
+        self.loop = Loop(self.pipeline, scheduler)
         self._load_s = time.perf_counter() - start
 
     def tokenized(self, prompts: Iterable[Prompt]) -> Iterator[Tokenized]:
@@ -89,7 +48,7 @@ class Runtime:
         if len(ids) + room > self.context:
             return (
                 f"The prompt has {len(ids)} tokens, too many for the context of {self.context}"
-                f"{' and an answer' if room else ''}. Shorten it, or {self._more_context}."
+                f"{' and an answer' if room else ''}. Shorten it, or {self.loaded.more_context}."
             )
         return None
 

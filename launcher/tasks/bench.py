@@ -22,7 +22,7 @@ def run(config: Config) -> int:
     limits = replace(config.engine, cache_tokens=config.engine.cache_tokens or max(_CACHE, config.engine.context or 0))
     with closing(Runtime(replace(config, engine=limits))) as runtime:
         ranks = runtime.pipeline.call("ceilings")
-        stages = [ranks[group.start : group.stop] for group in runtime.mapping.tp_groups]
+        stages = [ranks[group.start : group.stop] for group in runtime.mapping.tp_groups[: runtime.mapping.pp_size]]
         # One sequence passes the stages in turn, while a prompt's chunks keep them all busy.
         decode_s = sum(max(rank["read_s"] for rank in stage) for stage in stages)
         prefill_s = max(rank["multiply_s"] for rank in ranks)

@@ -112,6 +112,16 @@ class Kernels(ABC):
     def attention(self, q: Tensor, cache: LayerCache, batch: Batch, scale: float, group: int, offset: int) -> Tensor:
         """Causal attention, [T, H, key size] -> [T, H, value size]. Head h reads cache head (h + offset) // group."""
 
+    def experts(
+        self, x: Tensor, gate: Packed, up: Packed, down: Packed, chosen: Tensor, first: int, shares: Tensor
+    ) -> Tensor:
+        """[T, E] through each token's chosen feed-forwards -> [T, E]."""
+        inner = self.swiglu(self.to_experts(x, gate, chosen, first), self.to_experts(x, up, chosen, first))
+        return self.from_experts(inner, down, chosen, first, shares)
+
+    def begin(self, batch: Batch) -> None:  # noqa: B027
+        """Called before each pass, for kernels that treat prefill and decode differently."""
+
     def on_host(self, action: Callable[[], object]) -> None:
         """Do work that is not one of these kernels, such as a collective. It may change tensors only in place."""
         action()

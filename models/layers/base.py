@@ -24,6 +24,8 @@ class Pass:
 
 
 class Layer(nn.Module):
+    """It declares its weights in the order in which it uses them, which is the order in which they are streamed."""
+
     # The kernels without a packed weight that it calls, so that they can be checked at start-up.
     uses: ClassVar[tuple[str, ...]] = ()
 

@@ -29,10 +29,35 @@ def split_experts(shard: Shard, count: int, inner: int, block: int) -> tuple[ran
     return split(shard.expert_groups or min(divisors, key=largest_share), shard.index)
 
 
+class RoutedExperts(Layer):
+    """The experts that a router chooses among: nearly all of such a model's bytes, and few of those a token reads."""
+
+    uses = ("swiglu",)
+
+    def __init__(self, catalog: Catalog, width: int, count: int, used: int) -> None:
+        super().__init__()
+        down = catalog.info("ffn_down.0.weight" if "ffn_down.0.weight" in catalog else "ffn_down_exps.weight")
+        inner = down.shape[-1]
+        held, columns = split_experts(catalog.shard, count, inner, down.block)
+        if "ffn_gate_up_exps.weight" in catalog:  # gate's rows, then up's
+            halves = (columns, range(inner + columns.start, inner + columns.stop))
+            gate, up = (_stack(catalog, "ffn_gate_up", (count, 2 * inner, width), held, rows) for rows in halves)
+        else:
+            gate, up = (_stack(catalog, name, (count, inner, width), held, columns) for name in ("ffn_gate", "ffn_up"))
+        usage = used / count
+        self.gate, self.up = Matrix(gate, "to_experts", usage), Matrix(up, "to_experts", usage)
+        down_part = _stack(catalog, "ffn_down", (count, width, inner), held, None, columns)
+        self.down = Matrix(down_part, "from_experts", usage)
+        self.first = held.start
+
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, kernels: Kernels) -> Tensor:
+        return kernels.experts(x, self.gate.packed, self.up.packed, self.down.packed, chosen, self.first, shares)
+
+
 class Experts(Layer):
     """Every rank routes alike, and gives the term of the output that its own part of the experts makes."""
 
-    uses = ("route", "swiglu", "add")
+    uses = ("route", "add")
 
     def __init__(
         self,
@@ -44,32 +69,16 @@ class Experts(Layer):
         shared_gate: Linear | None = None,
     ) -> None:
         super().__init__()
-        self.routing, self.shared, self.shared_gate = routing, shared, shared_gate
+        self.routing = routing
         self.router = Linear(catalog, "ffn_gate_inp", (count, width))
         self.choice_bias = catalog.optional_vector("exp_probs_b.bias", (count,))
-
-        down = catalog.info("ffn_down.0.weight" if "ffn_down.0.weight" in catalog else "ffn_down_exps.weight")
-        inner = down.shape[-1]
-        held, columns = split_experts(catalog.shard, count, inner, down.block)
-        if "ffn_gate_up_exps.weight" in catalog:  # gate's rows, then up's
-            halves = (columns, range(inner + columns.start, inner + columns.stop))
-            gate, up = (_stack(catalog, "ffn_gate_up", (count, 2 * inner, width), held, rows) for rows in halves)
-        else:
-            gate, up = (_stack(catalog, name, (count, inner, width), held, columns) for name in ("ffn_gate", "ffn_up"))
-        usage = routing.used / count
-        self.gate, self.up = Matrix(gate, "to_experts", usage), Matrix(up, "to_experts", usage)
-        down_part = _stack(catalog, "ffn_down", (count, width, inner), held, None, columns)
-        self.down = Matrix(down_part, "from_experts", usage)
-        self.first = held.start
+        self.routed = RoutedExperts(catalog, width, count, routing.used)
+        self.shared_gate, self.shared = shared_gate, shared
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
         bias = None if self.choice_bias is None else self.choice_bias.values
         chosen, shares = kernels.route(self.router(x, kernels), bias, self.routing)
-        inner = kernels.swiglu(
-            kernels.to_experts(x, self.gate.packed, chosen, self.first),
-            kernels.to_experts(x, self.up.packed, chosen, self.first),
-        )
-        out = kernels.from_experts(inner, self.down.packed, chosen, self.first, shares)
+        out = self.routed(x, chosen, shares, kernels)
         if self.shared is None:
             return out
         gate = None if self.shared_gate is None else kernels.route(self.shared_gate(x, kernels), None, _SIGMOID)[1]

@@ -41,6 +41,10 @@ class LatentAttention(AttentionLayer):
         held, plain = heads.held(catalog), heads.key_size - rope_size
         self.heads, self.n_heads, self.plain_size, self.scale = heads, len(held), plain, scale
 
+        rank = catalog.info("attn_kv_a_norm.weight").shape[-1]
+        self.kv_down = Linear(catalog, "attn_kv_a_mqa", (rank + rope_size, width))
+        self.kv_norm = norm(catalog, "attn_kv_a_norm", (rank,))
+
         low_rank = "attn_q_a.weight" in catalog
         q_rank = catalog.info("attn_q_a.weight").shape[0] if low_rank else width
         self.q_down = Linear(catalog, "attn_q_a", (q_rank, width)) if low_rank else None
@@ -48,9 +52,6 @@ class LatentAttention(AttentionLayer):
         q_shape = (heads.count * heads.key_size, q_rank)
         self.q = Linear(catalog, "attn_q_b" if low_rank else "attn_q", q_shape, widen(held, heads.key_size))
 
-        rank = catalog.info("attn_kv_a_norm.weight").shape[-1]
-        self.kv_down = Linear(catalog, "attn_kv_a_mqa", (rank + rope_size, width))
-        self.kv_norm = norm(catalog, "attn_kv_a_norm", (rank,))
         self.k_is_transposed = "attn_kv_b.weight" not in catalog
         if self.k_is_transposed:
             k = catalog.slice("attn_k_b.weight", (heads.count, rank, plain), held)

@@ -1,5 +1,6 @@
 """A weight as its GGUF blocks."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gguf import GGML_QUANT_SIZES
@@ -25,3 +26,10 @@ class Packed:
     def __getitem__(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> "Packed":
         """Select among the leading dimensions; rows stay whole."""
         return Packed(self.data[index], self.type)
+
+    def pieces(self) -> Iterator[tuple[tuple[slice, ...], "Packed"]]:
+        """The weight in parts that a kernel can read, each with its place in the leading dimensions.
+
+        One that is offloaded has several, which may be on the host, and each is valid until the next is asked for.
+        """
+        yield tuple(slice(0, size) for size in self.data.shape[:-1]), self

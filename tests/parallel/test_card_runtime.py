@@ -88,7 +88,7 @@ def test_running_out_of_memory_names_the_rank_and_the_key(zoo, monkeypatch):
         monkeypatch.setattr(CpuKernels, "swiglu", fail)
         with pytest.raises(UserError, match=r"Rank 0 has no memory .* 13 tokens\. Lower engine\.max_batch_tokens"):
             engine.generate(ROWS[0])
-    monkeypatch.setattr("parallel.rank.Loader.load", fail)
+    monkeypatch.setattr("parallel.holding.Loader.load", fail)
     with pytest.raises(UserError, match=r"Rank 0 has no memory .* weights\. Raise mapping\.pp_size"):
         Engine(zoo.get("llama").path, kernels="reference", **SETTINGS)
 

@@ -1,0 +1,7 @@
+"""Every key, with its default, its limits and its line in `--help`."""
+
+from launcher.settings.config import DEFAULT_MODEL, Config
+from launcher.settings.engine import Limits, Sampling
+from launcher.settings.validation import flatten, leaves, unknown_key, validate
+
+__all__ = ["DEFAULT_MODEL", "Config", "Limits", "Sampling", "flatten", "leaves", "unknown_key", "validate"]

@@ -1,0 +1,44 @@
+"""The top-level keys."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from launcher.settings.engine import Limits, Sampling
+from launcher.settings.keys import key, one_of
+from launcher.settings.server import Server
+from launcher.settings.training import Finetune, Rollout
+from parallel.request import MappingRequest
+
+DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
+
+
+@dataclass(frozen=True)
+class Conversion:
+    type: str | None = key(None, "F32, F16, BF16, Q8_0 or Q4_0; null is the model's :QUANT, or else Q8_0")
+
+
+@dataclass(frozen=True)
+class Config:
+    task: str = one_of(
+        "generate", "score", "tokenize", "chat", "serve", "plan", "bench", "convert", "verify", "finetune", "rollout"
+    )
+    model: str = key(DEFAULT_MODEL, "a GGUF file, a folder, or hf:org/repo[:QUANT]", min_length=1)
+    prompt: str | None = key(None, "one text, taken as typed")
+    chat_template: bool = key(True, "put prompt= through the file's chat template")
+    input: str | None = key(None, "JSON Lines to read", min_length=1)
+    output: str | None = key(None, "JSON Lines, or for task=convert a GGUF file, to write", min_length=1)
+    overwrite: bool = key(False, "replace an existing output")
+    report: str | None = key(None, "a JSON file of times and sizes to write", min_length=1)
+    trace: str | None = key(None, "a Perfetto trace of all ranks to write", min_length=1)
+    device: str = one_of("auto", "cuda", "cpu")
+    threads: int | None = key(None, "CPU threads a rank; null shares out the cores", ge=1, le=1024)
+    dtype: str = one_of("auto", "bfloat16", "float16", "float32")
+    kernels: str = one_of("auto", "reference", "cpu", "triton")
+    mapping: MappingRequest = field(default_factory=MappingRequest)
+    sampling: Sampling = field(default_factory=Sampling)
+    engine: Limits = field(default_factory=Limits)
+    server: Server = field(default_factory=Server)
+    finetune: Finetune = field(default_factory=Finetune)
+    rollout: Rollout = field(default_factory=Rollout)
+    convert: Conversion = field(default_factory=Conversion)
+    metadata: dict[str, Any] = field(default_factory=dict, metadata={"description": "GGUF keys to override"})

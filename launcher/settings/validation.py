@@ -1,0 +1,51 @@
+"""From plain values to settings, with errors that name the key."""
+
+import difflib
+from collections.abc import Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from launcher.settings.config import Config
+from models.errors import UserError
+
+T = TypeVar("T")
+
+
+def leaves(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
+    """The dotted name, value and description of each key."""
+    for key in fields(settings):
+        value = getattr(settings, key.name)
+        if is_dataclass(value):
+            yield from leaves(value, f"{prefix}{key.name}.")
+        else:
+            yield prefix + key.name, value, key.metadata["description"]
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value})
+    return flat
+
+
+def unknown_key(key: str) -> UserError:
+    names = [name for name, _, _ in leaves(Config())]
+    same_ending = [name for name in names if name.endswith("." + key.rpartition(".")[2])]
+    close = same_ending or difflib.get_close_matches(key, names, 1)
+    return UserError(f"Unknown key {key!r}. " + (f"Did you mean {close[0]}?" if close else "--help lists the keys."))
+
+
+def validate(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    try:
+        return TypeAdapter(kind).validate_python(values, extra="forbid")
+    except ValidationError as failure:
+        error = failure.errors()[0]
+    key = prefix + ".".join(map(str, error["loc"]))
+    if error["type"] == "unexpected_keyword_argument":
+        raise unknown_key(key)
+    if error["type"] == "string_pattern_mismatch":
+        choices = next(description for name, _, description in leaves(Config()) if name == key)
+        raise UserError(f"{key}={error['input']} is not known. Use {choices}.")
+    raise UserError(f"{key}={error['input']!r} is not valid. {error['msg']}.")

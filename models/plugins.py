@@ -1,0 +1,29 @@
+"""The user's own code, which only their config can name."""
+
+import importlib
+import runpy
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from models.errors import UserError
+
+_run_file = cache(runpy.run_path)
+
+
+def anchored(spec: str, folder: Path) -> str:
+    """`spec` with its file, if it names one, found from `folder`, so that it means the same to every rank."""
+    source, _, name = spec.rpartition(":")
+    return f"{(folder / source).absolute()}:{name}" if source.endswith(".py") else spec
+
+
+def load_object(spec: str, key: str) -> Any:
+    """`spec` is path/to/file.py:Name, or package.module.Name. `key` says where the user wrote it."""
+    source, _, name = spec.rpartition(":" if ":" in spec else ".")
+    try:
+        return (_run_file(source) if source.endswith(".py") else vars(importlib.import_module(source)))[name]
+    except Exception as error:  # importing runs the user's code
+        raise UserError(
+            f"Cannot load {spec}, which {key} names: {type(error).__name__}: {error}. "
+            "Write path/to/file.py:Name, or package.module.Name for a module that is installed."
+        ) from error
