@@ -3,7 +3,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from models.batch import Batch
-from models.cache import PAGE, LayerCache
+from models.cache import PAGE, Int8Pages, LayerCache, Pages
 from models.kernels.interface import Kernels, Rotation, Routing
 from models.kernels.reference.dequantize import dequantize
 from models.weights.packed import Packed
@@ -88,17 +88,17 @@ class ReferenceKernels(Kernels):
         out[..., second] = x[..., first] * sin + x[..., second] * cos
         return out
 
-    def store(self, x: Tensor, pages: Tensor, slots: Tensor, rotation: Rotation | None = None) -> None:
+    def store(self, x: Tensor, pages: Pages, slots: Tensor, rotation: Rotation | None = None) -> None:
         if rotation is not None:
             x = self.rope(x, rotation)
-        pages[slots // PAGE, :, slots % PAGE] = x.to(pages.dtype)
+        pages[slots // PAGE, :, slots % PAGE] = x if isinstance(pages, Int8Pages) else x.to(pages.dtype)
 
     def attention(self, q: Tensor, cache: LayerCache, batch: Batch, scale: float, group: int, offset: int) -> Tensor:
         out = q.new_empty(*q.shape[:2], cache.values.shape[-1])
         for rows, chunk in batch.chunks():
             length, pages = chunk.position + len(chunk.tokens), list(chunk.pages)
             for head in range(cache.keys.shape[1]):
-                keys, values = (part[pages, head].flatten(0, 1)[:length].float() for part in (cache.keys, cache.values))
+                keys, values = (part[pages, head].float().flatten(0, 1)[:length] for part in (cache.keys, cache.values))
                 heads = slice(max(0, head * group - offset), (head + 1) * group - offset)
                 out[rows, heads] = _attend(q[rows, heads] * scale, keys, values)
         return out
