@@ -13,39 +13,72 @@ _SPANS_KEPT = 1024
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self.spans: deque[tuple[float, float]] = deque(maxlen=_SPANS_KEPT)  # the host's clock around the latest steps
+        self._marks: deque[tuple[float, str]] = deque(maxlen=0)
         self._on_card = device.type == "cuda"
         self._events: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
-        self._seconds = 0.0
+        self._anchor: tuple[torch.cuda.Event, float] | None = None  # a finished event, and its time on the host's clock
+        self._seconds, self._activity = 0.0, "wait"
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        start, first = time.time(), _event() if self._on_card else None
-        yield
-        self.spans.append((start, time.time()))
-        if first is None:
-            self._seconds += self.spans[-1][1] - start
-        else:
+        if self._on_card:
+            start, first = time.time(), _event()
+            yield
             self._events.append((first, _event()))
+            self.spans.append((start, time.time()))
             self._add_finished()
+        else:
+            start = self._mark("compute")
+            yield
+            self.spans.append((start, end := self._mark("wait")))
+            self._seconds += end - start
 
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Around a collective. On a card it only joins the queue, and its time stays part of the step's."""
-        start = time.time()
-        yield
-        if not self._on_card:
-            self._seconds -= time.time() - start
+        if self._on_card or self._activity != "compute":
+            yield
+        else:
+            start = self._mark("all-reduce")
+            yield
+            self._seconds -= self._mark("compute") - start
 
     def seconds(self) -> float:
+        self._catch_up()
+        return self._seconds
+
+    def keep_marks(self, most: int) -> None:
+        """From now on, remember the latest `most` changes of activity."""
+        self._catch_up()
+        if self._on_card:
+            (event := _event()).synchronize()
+            self._anchor = event, time.time()
+        self._marks = deque([(time.time(), "wait")], maxlen=most)
+
+    def marks(self) -> list[tuple[float, str]]:
+        """Clock times, each with the activity that began then."""
+        self._catch_up()
+        return list(self._marks)
+
+    def _mark(self, activity: str) -> float:
+        self._activity = activity
+        self._marks.append((now := time.time(), activity))
+        return now
+
+    def _catch_up(self) -> None:
         if self._events:
             self._events[-1][1].synchronize()
             self._add_finished()
-        return self._seconds
 
     def _add_finished(self) -> None:
         while self._events and self._events[0][1].query():
             first, last = self._events.popleft()
-            self._seconds += first.elapsed_time(last) / 1000
+            self._seconds += (seconds := first.elapsed_time(last) / 1000)
+            if self._anchor is not None:
+                # From step to step, because an elapsed time is a float32 and a long one would be coarse.
+                start = self._anchor[1] + self._anchor[0].elapsed_time(first) / 1000
+                self._marks.extend([(start, "compute"), (start + seconds, "wait")])
+                self._anchor = last, start + seconds
 
 
 def _event() -> torch.cuda.Event:
