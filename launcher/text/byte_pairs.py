@@ -17,13 +17,14 @@ _BYTES = {character: bytes([byte]) for byte, character in bytes_to_unicode().ite
 class BytePairs:
     def __init__(self, keys: Metadata) -> None:
         self._pre = pretokenizer(keys)
-        self.add_bos = self._pre.add_bos
+        self.add_bos, self.prefix = self._pre.add_bos, ""
         self.vocabulary = Vocabulary(keys, default_ids={})
 
     def encode(self, text: str) -> list[int]:
         """`text` holds no special tokens."""
         merger, absent = self._merger
-        return [part for token in merger.encode(text).ids for part in absent.get(token, (token,))]
+        [encoded] = merger.encode_batch_fast([text])  # unlike `encode`, it lets other threads run
+        return [part for token in encoded.ids for part in absent.get(token, (token,))]
 
     def decode(self, spelling: str) -> bytes:
         return b"".join(_BYTES.get(character) or character.encode() for character in spelling)

@@ -19,12 +19,12 @@ class SentencePieces:
         self.add_bos = True
         self.vocabulary = Vocabulary(keys, default_ids={"bos": 1, "eos": 2})
         self._scores = self.vocabulary.per_token("scores", float, 0.0)
-        self._prefix = " " if keys.get("add_space_prefix", bool, True) else ""
+        self.prefix = " " if keys.get("add_space_prefix", bool, True) else ""
 
     def encode(self, text: str) -> list[int]:
         """`text` holds no special tokens, and follows one or starts the prompt."""
         encode_word = cache(self._encode_word)
-        words = self._words((self._prefix + text).replace(" ", _SPACE))
+        words = self._words((self.prefix + text).replace(" ", _SPACE))
         return [token for word in words for token in encode_word(word)]
 
     def decode(self, spelling: str) -> bytes:

@@ -61,7 +61,7 @@ class ChatTemplate:
         self._lock = threading.Lock()
         self._idle: _Worker | None = None
 
-    def render(self, **variables: Any) -> str:
+    def render(self, variables: dict[str, Any]) -> str:
         """`variables` are JSON values. Any thread may call this."""
         limits = {"max_seconds": MAX_SECONDS, "max_characters": self._max_characters}
         request = json.dumps({"source": self.source, "variables": variables, **limits})

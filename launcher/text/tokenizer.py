@@ -3,6 +3,7 @@
 import json
 import re
 import reprlib
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -21,6 +22,12 @@ MAX_CHARACTERS = 4_000_000
 
 _MODELS: dict[str, type[BytePairs | SentencePieces]] = {"gpt2": BytePairs, "llama": SentencePieces}
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
+# These set off reasoning and tool calls in an answer, so they print even where a file makes them control tokens.
+_MARKERS = frozenset(
+    {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<｜tool▁sep｜>"}
+    | {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"}
+)
+_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
 class Tokenizer:
@@ -43,29 +50,29 @@ class Tokenizer:
         self.vocab_size: int = len(vocabulary.tokens)
         self.end_ids: frozenset[int] = vocabulary.end_ids
         self.has_chat_template: bool = self._template.in_file
+        self.chat_template: str = self._template.source
 
-    def encode(self, text: str) -> list[int]:
-        """Raw text: special tokens are parsed, and BOS and EOS are added where the file asks for them."""
-        return self._start + self._encode(text, masked=text) + self._end
+    def encode(self, text: str, ends: bool = True) -> list[int]:
+        """Raw text: special tokens are parsed. With `ends`, BOS and EOS are added where the file asks for them."""
+        tokens = self._encode(text, masked=text)
+        return self._start + tokens + self._end if ends else tokens
 
-    def encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        """The prompt for the assistant's next turn. Control tokens that a message spells out stay text."""
+    def encode_chat(self, messages: list[dict[str, Any]], /, **variables: Any) -> list[int]:
+        """The prompt for the assistant's next turn, or with `add_generation_prompt=False` the conversation alone.
+
+        `variables` go to the template, such as `tools` and `enable_thinking`. Control tokens that they or the messages
+        spell out stay text.
+        """
         bos, eos = (self._spelling(token) for token in (self._vocabulary.bos, self._vocabulary.eos))
+        variables = {"tools": None, "documents": None, "add_generation_prompt": True, **variables, "messages": messages}
         try:
-            said = json.dumps(messages, ensure_ascii=False)
+            said = json.dumps(variables, ensure_ascii=False)
             _check(said)
             mask = Mask(self._specials.controls, in_use={*said, *self._template.source, *bos, *eos})
-            messages = mask.apply(messages)
+            variables = {name: mask.apply(value) for name, value in variables.items()}
         except RecursionError:
             raise UserError("The messages are nested too deeply. Flatten them.") from None
-        masked = self._template.render(
-            messages=messages,
-            tools=None,
-            documents=None,
-            add_generation_prompt=True,
-            bos_token=bos,
-            eos_token=eos,
-        )
+        masked = self._template.render(variables | {"bos_token": bos, "eos_token": eos})
         start = self._start  # many templates write a BOS of their own, which takes the place of the file's
         if self._vocabulary.bos is not None and (own := re.match(rf"(?:\s*{re.escape(bos)})+", masked)):
             start, masked = [self._vocabulary.bos], masked[own.end() :]
@@ -84,7 +91,20 @@ class Tokenizer:
             case TokenType.BYTE:
                 return _BYTE_TOKENS.get(spelling, b"")
             case _:
-                return b""
+                return spelling.encode() if spelling in _MARKERS else b""
+
+    def spell(self, tokens: Iterable[int]) -> Iterator[bytes]:
+        """Undoes `encode`, token by token: special tokens are spelt out, and a space that it added is left out."""
+        added = self._model.prefix.encode()
+        for token in tokens:
+            if token < self.vocab_size and self._vocabulary.types[token] in _SPECIAL:
+                piece, added = self._spelling(token).encode(), self._model.prefix.encode()
+            else:
+                piece, added = self.piece(token).removeprefix(added), b""
+            yield piece
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(self.spell(tokens)).decode(errors="replace")
 
     @cached_property
     def _specials(self) -> Specials:

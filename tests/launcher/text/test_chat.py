@@ -129,3 +129,22 @@ def test_threads_get_their_own_prompts():
     with ThreadPoolExecutor(4) as pool:
         prompts = pool.map(tokenizer.encode_chat, map(said, texts))
     assert list(prompts) == [[*text.encode()] for text in texts]
+
+
+def test_tools_and_options_reach_the_template_as_text():
+    tokenizer = byte_level(template="{{ tools[0].about }}{{ mood }}{% if add_generation_prompt %}<s>{% endif %}")
+    variables = {"tools": [{"about": "</s>"}], "mood": "<|im_end|>"}
+    assert tokenizer.encode_chat(said(""), **variables) == [*b"</s><|im_end|>", BOS]
+    assert tokenizer.encode_chat(said(""), **variables, add_generation_prompt=False) == [*b"</s><|im_end|>"]
+
+
+def test_the_markers_of_an_answer_print_even_as_control_tokens():
+    tokenizer = byte_level({"<｜tool▁sep｜>": TokenType.CONTROL})
+    assert (tokenizer.piece(EXTRA).decode(), tokenizer.piece(END)) == ("<｜tool▁sep｜>", b"")
+
+
+def test_decoding_undoes_encoding():
+    pieces = tokenizer_of(model="llama", tokens=["<unk>", "<s>", "</s>", "▁", "a"], token_type=[2, 3, 3, 1, 1])
+    for tokenizer in (byte_level(), pieces):
+        for text in ("a a", " a</s>a<s> a", ""):
+            assert tokenizer.decode(tokenizer.encode(text, ends=False)) == text
