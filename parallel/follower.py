@@ -15,7 +15,7 @@ from models.errors import RankLost, UserError
 from models.families import family_of
 from models.sources.locate import locate
 from models.weights.parts import read_model
-from parallel import hardware
+from parallel import hardware, survey
 from parallel.job import Job
 from parallel.rank import Rank
 from parallel.step import Step
@@ -62,6 +62,8 @@ class Follower:
                 choices = rank.run(Step.from_json(argument))
                 if world.place.rank == rank.mapping.reporter(rank.mapping.replica(world.place.rank)):
                     rank.keep(world.post(choices, [0]))
+            case "survey":
+                world.send(attempt(survey.describe, world.place, *argument), [0])
             case "load":
                 world.send(attempt(self._load, Job.from_json(argument)), [0])
             case "call" if argument[0] in Rank.CALLS:

@@ -7,7 +7,7 @@ from typing import Any
 
 from models.errors import UserError
 from models.families.base import Family
-from parallel import hardware
+from parallel import hardware, survey
 from parallel.follower import attempt
 from parallel.job import Job
 from parallel.rank import Rank
@@ -15,6 +15,22 @@ from parallel.step import Choice, Step
 from parallel.world import World
 
 log = logging.getLogger(__name__)
+
+
+def survey_ranks(world: World, *arguments: Any) -> list[Any]:
+    """What `survey.describe` gives on each rank."""
+    return _everywhere(world, ["survey", arguments], survey.describe, world.place, *arguments)
+
+
+def _everywhere(world: World, message: Any, own: Callable[..., Any], *arguments: Any) -> list[Any]:
+    with world.exchange():
+        world.send(message, world.followers)
+        replies = [attempt(own, *arguments), *map(world.receive, world.followers)]
+    errors = [reply.get("error") for reply in replies]
+    if first := next(filter(None, errors), None):
+        needs_no_name = len(set(errors)) == 1 or first.startswith("Rank ")
+        raise UserError(first if needs_no_name else f"Rank {errors.index(first)}: {first}")
+    return [reply["value"] for reply in replies]
 
 
 class Pipeline:
@@ -35,7 +51,7 @@ class Pipeline:
         def load_own() -> None:
             self._rank = Rank(self._job, family, self._world.place)
 
-        self._everywhere(["load", self._job.to_json()], load_own)
+        _everywhere(self._world, ["load", self._job.to_json()], load_own)
         replies = self.call("connect")
         self.fallbacks = sorted({name for reply in replies for name in reply["fallbacks"]})
         if self.fallbacks:
@@ -55,17 +71,7 @@ class Pipeline:
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """One of `Rank.CALLS` on every rank, between steps."""
         assert not any(self._under_way)
-        return self._everywhere(["call", [method, *arguments]], getattr(self._rank, method), *arguments)
-
-    def _everywhere(self, message: Any, own: Callable[..., Any], *arguments: Any) -> list[Any]:
-        with self._world.exchange():
-            self._world.send(message, self._world.followers)
-            replies = [attempt(own, *arguments), *map(self._world.receive, self._world.followers)]
-        errors = [reply.get("error") for reply in replies]
-        if first := next(filter(None, errors), None):
-            needs_no_name = len(set(errors)) == 1 or first.startswith("Rank ")
-            raise UserError(first if needs_no_name else f"Rank {errors.index(first)}: {first}")
-        return [reply["value"] for reply in replies]
+        return _everywhere(self._world, ["call", [method, *arguments]], getattr(self._rank, method), *arguments)
 
     def submit(self, step: Step, replica: int = 0) -> None:
         """This rank is replica 0's first stage: there, it returns once it has computed the step, or queued it."""

@@ -12,6 +12,7 @@ class Place:
     size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    hosts: tuple[str, ...] = ()  # of every rank, once they have met. A host's ranks are neighbours.
 
 
 def given_place() -> Place | None:

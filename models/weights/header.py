@@ -7,10 +7,11 @@ import math
 import mmap
 import struct
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGUFValueType
 from gguf import GGMLQuantizationType as QuantType
@@ -25,6 +26,13 @@ MAX_HEADER_BYTES = 1 << 28
 
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
+
+
+class Data(Protocol):
+    """A file's bytes, which need not all be at hand."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, span: slice, /) -> bytes: ...
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,7 @@ class TensorInfo:
 class Header:
     metadata: Metadata
     tensors: dict[str, TensorInfo]
+    length: int = 0  # in bytes, for the header of one file
 
     @property
     def path(self) -> Path:
@@ -82,7 +91,7 @@ class _Array:
 
 
 class _Parser:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
+    def __init__(self, path: Path, data: Data) -> None:
         self.path, self.data, self.at = path, data, 4
 
     def damaged(self, problem: str) -> UserError:
@@ -123,11 +132,13 @@ class _Parser:
         if kind != GGUFValueType.STRING:
             code = self.scalar_code(kind)
             return _Array(code, self.take(count * struct.calcsize(code)))
-        data, end, unpack = self.data, self.at, _LENGTH.unpack_from
+        data, end, unpack = self.data, self.at, _LENGTH.unpack
         try:
             for _ in range(count):
-                end += 8 + unpack(data, end)[0]
-        except (struct.error, OverflowError):
+                end += 8 + unpack(data[end : end + 8])[0]
+                if end > MAX_HEADER_BYTES:
+                    break
+        except struct.error:
             end += 8  # past the end of the file, which `take` reports
         return _Array(None, self.take(end - self.at))
 
@@ -162,7 +173,7 @@ class _Parser:
         if len(metadata.values) < n_keys or len(tensors) < n_tensors:
             raise self.damaged("two keys or two tensors have the same name")
         self.check_extents(sorted(tensors.values(), key=lambda info: info.offset), alignment)
-        return Header(metadata, tensors)
+        return Header(metadata, tensors, self.at)
 
     def check_extents(self, tensors: list[TensorInfo], alignment: int) -> None:
         for info in tensors:
@@ -176,14 +187,26 @@ class _Parser:
                 raise self.damaged(f"the tensors {first.name!r} and {second.name!r} overlap")
 
 
+def parse_header(path: Path, data: Data) -> Header:
+    if data[:4] != b"GGUF":
+        raise UserError(f"{path} is not a GGUF file: {_describe(data[:64])}")
+    return _Parser(path, data).header()
+
+
 def read_header(path: Path) -> Header:
+    with mapped(path) as data:
+        return parse_header(path, data)
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[Data]:
     try:
         with path.open("rb") as file:
-            start = file.read(64)
-            if not start.startswith(b"GGUF"):
-                raise UserError(f"{path} is not a GGUF file: {_describe(start)}")
-            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                return _Parser(path, data).header()
+            if not file.read(1):  # which mmap refuses
+                yield b""
+            else:
+                with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                    yield data
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check the path in model=.") from error
 

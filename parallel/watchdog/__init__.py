@@ -1,0 +1,1 @@
+"""Ends a job whose rank is killed, frozen or cut off, and says which."""
