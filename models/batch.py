@@ -35,21 +35,23 @@ class Batch:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
+        adapters: list[int] = []
         pages: list[int] = []
         for chunk in chunks:
             span = range(chunk.position, chunk.position + len(chunk.tokens))
             tokens += chunk.tokens
             positions += span
             slots += (chunk.pages[at // PAGE] * PAGE + at % PAGE for at in span)
+            adapters += [chunk.adapter] * len(span)
             pages += chunk.pages
         starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
         page_starts = accumulate((len(chunk.pages) for chunk in chunks), initial=0)
-        buffer = np.array([*tokens, *positions, *slots, *starts, *page_starts, *pages], np.int32)
+        buffer = np.array([*tokens, *positions, *slots, *adapters, *starts, *page_starts, *pages], np.int32)
         return cls(torch.from_numpy(buffer).to(device, non_blocking=True), len(tokens), len(chunks), chunks)
 
     @staticmethod
     def size(n_tokens: int, n_sequences: int, n_pages: int) -> int:
-        return 3 * n_tokens + 2 * (n_sequences + 1) + n_pages
+        return 4 * n_tokens + 2 * (n_sequences + 1) + n_pages
 
     @property
     def tokens(self) -> Tensor:
@@ -65,14 +67,18 @@ class Batch:
         return self.buffer[2 * self.n_tokens : 3 * self.n_tokens]
 
     @property
+    def adapters(self) -> Tensor:
+        return self.buffer[3 * self.n_tokens : 4 * self.n_tokens]
+
+    @property
     def starts(self) -> Tensor:
         """Sequence s has the tokens starts[s] to starts[s + 1]."""
-        return self.buffer[3 * self.n_tokens :][: self.n_sequences + 1]
+        return self.buffer[4 * self.n_tokens :][: self.n_sequences + 1]
 
     @property
     def page_starts(self) -> Tensor:
         """Sequence s has the pages from pages[page_starts[s]] on."""
-        return self.buffer[3 * self.n_tokens + self.n_sequences + 1 :][: self.n_sequences + 1]
+        return self.buffer[4 * self.n_tokens + self.n_sequences + 1 :][: self.n_sequences + 1]
 
     @property
     def pages(self) -> Tensor:

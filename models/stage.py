@@ -4,8 +4,10 @@ from collections.abc import Iterator
 from typing import cast
 
 import torch
+from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor, nn
 
+from models.adapters.side_path import Selection, SidePath
 from models.batch import Batch
 from models.cache import LayerCache
 from models.errors import UserError
@@ -26,6 +28,10 @@ def weight_bytes(module: nn.Module) -> int:
     return sum(weight.slice.nbytes for weight in weights_of(module))
 
 
+def side_paths(module: nn.Module) -> Iterator[SidePath]:
+    return (value for part in module.modules() for value in vars(part).values() if isinstance(value, SidePath))
+
+
 class Stage(nn.Module):
     """Built from the header alone; a `Loader` then fills its weights. It never sends or receives."""
 
@@ -36,7 +42,7 @@ class Stage(nn.Module):
         self.embedding = Embedding(catalog, *size) if layers.start == 0 else None
         self.rope = Rope(catalog, family.rope, family.rope_pairs, family.rope_yarn_multiplier)
         self.blk = nn.ModuleDict({str(index): family.block(catalog.under(f"blk.{index}"), index) for index in layers})
-        self.head = None
+        self.head, self.selection = None, Selection()
         if layers.stop == family.n_layers:
             self.head = Head(catalog, *size, family.norm(catalog, "output_norm", size[1:]), family.logit_scale())
             if self.embedding is not None:
@@ -66,6 +72,8 @@ class Stage(nn.Module):
                 needs |= {(operation, None) for operation in module.uses}
             elif isinstance(module, Matrix):
                 needs |= {(operation, module.slice.type) for operation in module.operations}
+        if any(side_paths(self)) or (self.embedding is not None and self.embedding.prompts is not None):
+            needs |= {(operation, QuantType.F32) for operation in ("embed", "to_experts", "from_experts")}
         return needs
 
     def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
@@ -84,10 +92,16 @@ class Stage(nn.Module):
         rows: list[int] | None = None,
     ) -> Tensor:
         """[T, E], or None on the first stage -> [T, E], or only `rows` of it."""
-        kernels.begin(batch)
-        run = Pass(kernels, batch, self.rope(batch.positions, kernels), all_reduce)
+        run = self.begin(batch, kernels, all_reduce)
         x = hidden if self.embedding is None else self.embedding(run)
         *earlier, last = self.blocks
         for block, layer_cache in zip(earlier, cache[:-1], strict=True):
             x = block(x, run, layer_cache, None)
+        if rows is not None and self.selection.in_use:  # side paths go by a token's place in the whole batch
+            return last(x, run, cache[-1], None)[rows]
         return last(x, run, cache[-1], rows)
+
+    def begin(self, batch: Batch, kernels: Kernels, all_reduce: AllReduce) -> Pass:
+        kernels.begin(batch)
+        self.selection.adapters = batch.adapters
+        return Pass(kernels, batch, self.rope(batch.positions, kernels), all_reduce)

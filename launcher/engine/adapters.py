@@ -1,6 +1,13 @@
 """What the engine knows of an adapter. Its weights are on the ranks."""
 
+import os
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from models.adapters.loading import check_adapter, read_adapter
+from models.errors import UserError
+from models.families.base import Family
 
 
 @dataclass(frozen=True)
@@ -10,3 +17,30 @@ class Adapter:
 
 
 BASE = Adapter()
+
+
+def check_adapters(lora: Any, family: Family) -> tuple[dict[str, Adapter], tuple[Path, ...]]:
+    """From the key `lora` to the adapters by name, and their paths for the ranks."""
+    adapters, paths, next_id = {}, _named(lora), family.vocabulary
+    for index, (name, path) in enumerate(paths.items(), 1):
+        contents = read_adapter(path, family)
+        check_adapter(contents, family)
+        count = 0 if contents.prompt is None else len(contents.prompt)
+        adapters[name] = Adapter(index, tuple(range(next_id, next_id := next_id + count)))
+    return adapters, tuple(path.absolute() for path in paths.values())
+
+
+def _named(lora: Any) -> dict[str, Path]:
+    if isinstance(lora, dict):
+        return {str(name): _path(text) for name, text in lora.items()}
+    paths = [_path(text) for text in ([] if lora is None else lora if isinstance(lora, list | tuple) else [lora])]
+    named = {path.absolute().name.removesuffix(".gguf"): path for path in paths}
+    if len(named) < len(paths):
+        raise UserError("Two adapters in lora= have the same name. Name them: lora='{one:a.gguf,other:b/a.gguf}'.")
+    return named
+
+
+def _path(text: Any) -> Path:
+    if not isinstance(text, str | os.PathLike) or not text:
+        raise UserError(f"lora= holds {text!r}, which is not a path. Give one, a list of them, or {{name:path,...}}.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)

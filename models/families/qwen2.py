@@ -17,6 +17,7 @@ class Qwen2(Family):
 
 class Qwen2Moe(Qwen2):
     architecture = "qwen2moe"
+    shared_expert_module = "shared_expert"
 
     def routing(self) -> Routing:
         return replace(super().routing(), normalize=False)

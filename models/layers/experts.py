@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from models.adapters.side_path import SidePath, Target
 from models.kernels.interface import Kernels, Routing
 from models.layers.base import Layer
 from models.layers.feed_forward import FeedForward
@@ -39,8 +40,8 @@ class RoutedExperts(Layer):
         down = catalog.info("ffn_down.0.weight" if "ffn_down.0.weight" in catalog else "ffn_down_exps.weight")
         inner = down.shape[-1]
         held, columns = split_experts(catalog.shard, count, inner, down.block)
+        halves = (columns, range(inner + columns.start, inner + columns.stop))
         if "ffn_gate_up_exps.weight" in catalog:  # gate's rows, then up's
-            halves = (columns, range(inner + columns.start, inner + columns.stop))
             gate, up = (_stack(catalog, "ffn_gate_up", (count, 2 * inner, width), held, rows) for rows in halves)
         else:
             gate, up = (_stack(catalog, name, (count, inner, width), held, columns) for name in ("ffn_gate", "ffn_up"))
@@ -48,10 +49,29 @@ class RoutedExperts(Layer):
         self.gate, self.up = Matrix(gate, "to_experts", usage), Matrix(up, "to_experts", usage)
         down_part = _stack(catalog, "ffn_down", (count, width, inner), held, None, columns)
         self.down = Matrix(down_part, "from_experts", usage)
-        self.first = held.start
+        self.first, self.held = held.start, held
+
+        prefix, inputs = catalog.prefix, range(width)
+        self.gate_lora, self.up_lora = (
+            SidePath(
+                Target(f"{prefix}{name}_exps", (count, inner, width), (held, columns, inputs)),
+                Target(f"{prefix}ffn_gate_up_exps", (count, 2 * inner, width), (held, rows, inputs)),
+            )
+            for name, rows in zip(("ffn_gate", "ffn_up"), halves, strict=True)
+        )
+        self.down_lora = SidePath(Target.of(f"{prefix}ffn_down_exps", down_part))
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor, kernels: Kernels) -> Tensor:
-        return kernels.experts(x, self.gate.packed, self.up.packed, self.down.packed, chosen, self.first, shares)
+        if not (self.gate_lora or self.up_lora or self.down_lora):
+            return kernels.experts(x, self.gate.packed, self.up.packed, self.down.packed, chosen, self.first, shares)
+
+        def project(weight: Matrix, lora: SidePath) -> Tensor:
+            out = kernels.to_experts(x, weight.packed, chosen, self.first)
+            return lora.to_experts(out, x, chosen, self.held, kernels) if lora else out
+
+        inner = kernels.swiglu(project(self.gate, self.gate_lora), project(self.up, self.up_lora))
+        out = kernels.from_experts(inner, self.down.packed, chosen, self.first, shares)
+        return self.down_lora.from_experts(out, inner, chosen, self.held, shares, kernels) if self.down_lora else out
 
 
 class Experts(Layer):

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from models.adapters.side_path import SidePath, Target
 from models.batch import Batch, Chunk
 from models.cache import CacheShape, LayerCache
 from models.kernels.interface import AttentionShape, Kernels
@@ -63,6 +64,7 @@ class LatentAttention(AttentionLayer):
             )
             k, v = (replace(both, ranges=(held, part, range(rank))) for part in (range(plain), range(plain, rows)))
         self.k, self.v = Matrix(k, "head_matmul"), Matrix(v, "head_matmul")
+        self.k_lora, self.v_lora = _side_paths(catalog.prefix, heads, held, plain, rank)
         self.output = heads.output(catalog, width)
         self.cache_shape = CacheShape(1, rank + rope_size, rank, values_in_keys=True)
         absorbed = AttentionShape(self.n_heads, self.cache_shape, max(1, self.n_heads), 0)
@@ -78,13 +80,16 @@ class LatentAttention(AttentionLayer):
             x = self.q_norm(self.q_down(x, kernels), kernels)
         q = self.q(x, kernels).unflatten(1, (self.n_heads, self.heads.key_size))
         plain, turned = q[..., : self.plain_size], kernels.rope(q[..., self.plain_size :], run.rotation)
-        attend = self._absorbed if batch.is_decode else self._cheapest
+        attend = self._absorbed if batch.is_decode or self.k_lora or self.v_lora else self._cheapest
         return self.output(attend(plain, turned, cache, batch, kernels).flatten(1), kernels)
 
     def _absorbed(self, plain: Tensor, turned: Tensor, cache: LayerCache, batch: Batch, kernels: Kernels) -> Tensor:
-        q = kernels.concat(kernels.head_matmul(plain, self.k.packed, not self.k_is_transposed), turned)
-        latents = kernels.attention(q, cache, batch, self.scale, max(1, self.n_heads), 0)
-        return kernels.head_matmul(latents, self.v.packed, False)
+        q = kernels.head_matmul(plain, self.k.packed, not self.k_is_transposed)
+        if self.k_lora:
+            q = self.k_lora.head_matmul(q, plain, kernels)
+        latents = kernels.attention(kernels.concat(q, turned), cache, batch, self.scale, max(1, self.n_heads), 0)
+        out = kernels.head_matmul(latents, self.v.packed, False)
+        return self.v_lora.head_matmul(out, latents, kernels) if self.v_lora else out
 
     def _cheapest(self, plain: Tensor, turned: Tensor, cache: LayerCache, batch: Batch, kernels: Kernels) -> Tensor:
         out = plain.new_empty(len(plain), self.n_heads, self.heads.value_size)
@@ -125,6 +130,19 @@ class LatentAttention(AttentionLayer):
             kernels.store(shared[..., rank:], full.keys[..., self.plain_size :], slots)
             kernels.store(kernels.head_matmul(shared[..., :rank], self.v.packed[heads], False), full.values, slots)
             out[:, heads] = kernels.attention(q[:, heads], full, batch, self.scale, 1, 0)
+
+
+def _side_paths(prefix: str, heads: Heads, held: range, plain: int, rank: int) -> tuple[SidePath, SidePath]:
+    """For K and for V. An adapter may be in either layout, whichever the model's file has."""
+    count, rows, latent = heads.count, plain + heads.value_size, range(rank)
+    both = f"{prefix}attn_kv_b", (count * rows, rank)
+    return SidePath(
+        Target(*both, (held, range(plain), latent), count, transposed=True),
+        Target(f"{prefix}attn_k_b", (count, rank, plain), (held, latent, range(plain))),
+    ), SidePath(
+        Target(*both, (held, range(plain, rows), latent), count),
+        Target(f"{prefix}attn_v_b", (count, heads.value_size, rank), (held, range(heads.value_size), latent)),
+    )
 
 
 def _indices(numbers: Sequence[int], device: torch.device) -> Tensor:

@@ -1,5 +1,6 @@
 from torch import Tensor
 
+from models.adapters.side_path import SidePath, Target
 from models.kernels.interface import Kernels
 from models.layers.base import Layer
 from models.weights.slices import Catalog, Matrix
@@ -21,6 +22,8 @@ class Linear(Layer):
         # Of the terms of a sum, only the first has the bias.
         has_bias = columns is None or catalog.shard.index == 0
         self.bias = catalog.optional_vector(f"{name}.bias", shape[:1], rows) if has_bias else None
+        self.lora = SidePath(Target.of(catalog.prefix + name, self.weight.slice))
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
-        return kernels.matmul(x, self.weight.packed, None if self.bias is None else self.bias.values)
+        out = kernels.matmul(x, self.weight.packed, None if self.bias is None else self.bias.values)
+        return self.lora.matmul(out, x, kernels) if self.lora else out

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from models.adapters.side_path import Floats, SidePath, Target
 from models.kernels.interface import Kernels
 from models.layers.base import Layer, Pass
 from models.layers.linear import Linear
@@ -14,11 +15,17 @@ class Embedding(Layer):
         super().__init__()
         self.ids = catalog.shard.cut(vocabulary)
         self.table = Matrix(catalog.slice("token_embd.weight", (vocabulary, width), self.ids), "embed", usage=0)
+        self.lora = SidePath(Target.of("token_embd", self.table.slice, transposed=True), lookup=True)
+        self.vocabulary = vocabulary
+        self.prompts: Floats | None = None  # tuned ones, whose ids follow the vocabulary's
 
     def forward(self, run: Pass) -> Tensor:
-        x = run.kernels.embed(run.batch.tokens, self.table.packed, self.ids.start)
+        kernels, tokens = run.kernels, run.batch.tokens
+        x = kernels.embed(tokens, self.table.packed, self.ids.start)
+        if self.lora:
+            x = self.lora.embed(x, tokens, self.ids, kernels)
         run.all_reduce(x)
-        return x
+        return x if self.prompts is None else kernels.add(x, kernels.embed(tokens, self.prompts, self.vocabulary))
 
 
 class Head(Layer):
@@ -28,6 +35,7 @@ class Head(Layer):
         self.norm, self.scale = norm, scale
         name = "output" if "output.weight" in catalog else "token_embd"
         self.output = Linear(catalog, name, (vocabulary, width), self.ids)
+        self.output.lora = SidePath(Target.of("output", self.output.weight.slice))  # its own, even where it is tied
 
     def share(self, embedding: Embedding) -> None:
         """Hold tied weights once where a stage has both ends."""

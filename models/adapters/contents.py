@@ -1,0 +1,26 @@
+"""An adapter as its file holds it, whole and on the host. Names and the order of rows are GGUF's."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Factors:
+    """They add scale * b @ a to a weight. A stack of weights has a stack of each, or one that it shares."""
+
+    a: Tensor  # [..., rank, columns]
+    b: Tensor  # [..., rows, rank]
+    scale: float
+
+    @property
+    def rank(self) -> int:
+        return self.a.shape[-2]
+
+
+@dataclass(frozen=True)
+class Contents:
+    path: Path
+    factors: dict[str, Factors] = field(default_factory=dict)  # by the weight's name, less ".weight"
+    prompt: Tensor | None = None  # [tokens, width]

@@ -1,0 +1,86 @@
+"""Adapters in llama.cpp's format."""
+
+from contextlib import closing
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from gguf import GGMLQuantizationType as QuantType
+from torch import Tensor
+
+from models.adapters.contents import Contents, Factors
+from models.errors import UserError
+from models.families.base import Family
+from models.kernels.reference.dequantize import TYPES, dequantize
+from models.weights.header import TensorInfo, read_header
+from models.weights.packed import Packed
+
+_FLOATS = {QuantType.F32: torch.float32, QuantType.F16: torch.float16, QuantType.BF16: torch.bfloat16}
+_A, _B = ".weight.lora_a", ".weight.lora_b"
+
+
+def read(path: Path, family: Family) -> Contents:
+    header = read_header(path)
+    keys = header.metadata
+    if keys.get("general.type", str, "model") != "adapter" or keys.get("adapter.type", str, "") != "lora":
+        raise UserError(f"lora={path} is a GGUF file, but not a LoRA adapter. Give models in model=.")
+    if (architecture := keys.get("general.architecture", str)) != family.architecture:
+        raise UserError(
+            f"lora={path} is for a model of the architecture {architecture}, and {family.header.path} is "
+            f"{family.architecture}. Use the model that the adapter was trained on."
+        )
+    if "adapter.alora.invocation_tokens" in keys:
+        raise UserError(f"lora={path} is an activated LoRA, which is not supported. Use a plain LoRA adapter.")
+
+    alpha, factors = keys.get("adapter.lora.alpha", float, 0.0), {}
+    data = torch.from_numpy(np.memmap(path, np.uint8, "c"))
+    for full_name in header.tensors:
+        name = full_name.removesuffix(_A).removesuffix(_B)
+        pair = [info for end in (_A, _B) if (info := header.tensors.get(name + end)) and len(info.shape) > 1]
+        if name == full_name or len(pair) < 2:
+            raise UserError(
+                f"lora={path} has the tensor {full_name}, which is not one of a pair of LoRA matrices. "
+                "Merge this adapter into its model instead."
+            )
+        if name not in factors:
+            a, b = (_values(data, info) for info in pair)
+            if name == "token_embd":  # stored as a table [tokens, rank], and a projection [width, rank]
+                a, b = b.mT, a
+            factors[name] = Factors(a, b, alpha / max(1, a.shape[-2]) if alpha else 1.0)
+    return Contents(path, factors)
+
+
+def _values(data: Tensor, info: TensorInfo) -> Tensor:
+    """Floats stay views of the mapped file, so that a rank reads only its own part."""
+    if info.type not in TYPES or not info.nbytes:
+        raise UserError(f"lora={info.path}: {info.name} is empty or of an unsupported type. Convert it again, as F16.")
+    raw = data[info.offset : info.offset + info.nbytes].view(*info.shape[:-1], -1)
+    return raw.view(_FLOATS[info.type]) if info.type in _FLOATS else dequantize(Packed(raw, info.type))
+
+
+def write(path: Path, factors: dict[str, Factors], family: Family) -> None:
+    """The format has one alpha for all weights, so B takes up whatever scale differs from that."""
+    some = next(iter(factors.values()))
+    alpha = some.scale * some.rank or 1.0
+    with closing(gguf.GGUFWriter(path, family.architecture)) as writer:
+        writer.add_type(gguf.GGUFType.ADAPTER)
+        writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+        writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
+        for name, pair in factors.items():
+            for stored, (a, b) in _as_in_model(name, pair.a, pair.b * (pair.scale * pair.rank / alpha), family).items():
+                writer.add_tensor(stored + _A, a.contiguous().numpy())
+                writer.add_tensor(stored + _B, b.contiguous().numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+
+
+def _as_in_model(name: str, a: Tensor, b: Tensor, family: Family) -> dict[str, tuple[Tensor, Tensor]]:
+    """llama.cpp wants the names of the model's own tensors, and newer files have K and V apart."""
+    if not name.endswith(".attn_kv_b") or f"{name}.weight" in family.header.tensors:
+        return {name: (a, b)}
+    heads, block = family.heads, name.removesuffix("attn_kv_b")
+    a, b = a.expand(heads.count, -1, -1), b.unflatten(0, (heads.count, -1))
+    keys, values = b[:, : -heads.value_size], b[:, -heads.value_size :]
+    return {f"{block}attn_k_b": (keys.mT, a.mT), f"{block}attn_v_b": (a, values)}

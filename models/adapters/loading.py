@@ -1,0 +1,88 @@
+"""From an adapter's path to the side paths of a stage."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from models.adapters import gguf_file, peft_folder
+from models.adapters.contents import Contents, Factors
+from models.adapters.side_path import Floats
+from models.errors import UserError
+from models.families.base import Family
+from models.stage import Stage, side_paths
+
+
+def read_adapter(path: Path, family: Family) -> Contents:
+    if not path.exists():
+        raise UserError(f"lora={path} does not exist. Give a GGUF adapter or a PEFT folder, on every host.")
+    if path.name in (peft_folder.CONFIG, peft_folder.WEIGHTS, "adapter_model.bin"):
+        path = path.parent
+    return (peft_folder if path.is_dir() else gguf_file).read(path, family)
+
+
+def check_adapter(adapter: Contents, family: Family) -> None:
+    """Refuses one that is for another model, or damaged. It reads all of the adapter, so one rank does it."""
+
+    def mismatch(problem: str) -> UserError:
+        return UserError(
+            f"lora={adapter.path} is for another model than {family.header.path}: {problem}. "
+            "Use the model that the adapter was trained on."
+        )
+
+    shapes = target_shapes(family)
+    for name, pair in adapter.factors.items():
+        if name not in shapes:
+            raise mismatch(f"it adapts {name}, which this model of {family.n_layers} layers does not have")
+        if not _fits(pair, shapes[name]):
+            given = f"B {list(pair.b.shape)} and A {list(pair.a.shape)}"
+            raise mismatch(f"it has {given} for {name}, whose shape is {list(shapes[name])}")
+    tensors = [tensor for pair in adapter.factors.values() for tensor in (pair.a, pair.b)]
+    if (prompt := adapter.prompt) is not None:
+        if prompt.dim() != 2 or prompt.shape[1] != family.width:
+            raise mismatch(f"its tuned prompt has the shape {list(prompt.shape)}, and the width is {family.width}")
+        tensors.append(prompt)
+    if not any(map(torch.numel, tensors)) or not all(tensor.float().isfinite().all() for tensor in tensors):
+        raise UserError(f"lora={adapter.path} is empty, or holds NaN or infinity. Use an undamaged adapter.")
+
+
+def target_shapes(family: Family) -> dict[str, tuple[int, ...]]:
+    """Every weight that an adapter may name, in the model's order."""
+    return {target.name: target.shape for path in side_paths(Stage.whole(family)) for target in path.targets}
+
+
+def _fits(pair: Factors, shape: tuple[int, ...]) -> bool:
+    stacks = {factor.shape[:-2] for factor in (pair.a, pair.b)}
+    allowed = {shape[:-2], (1,), ()} if len(shape) > 2 else {()}
+    return stacks <= allowed and (pair.b.shape[-2:], pair.a.shape[-1]) == ((shape[-2], pair.rank), shape[-1])
+
+
+def attach(stage: Stage, adapters: Sequence[Contents], device: torch.device) -> None:
+    """Give a stage its slices of the adapters. On the meta device this only makes `adapter_bytes` right."""
+    paths = list(side_paths(stage))
+    for path in paths:
+        if stacks := path.stacks(adapters, device):
+            path.hold(*stacks, stage.selection)
+    prompts = [adapter.prompt.to(device).float() for adapter in adapters if adapter.prompt is not None]
+    if prompts and stage.embedding is not None:
+        stage.embedding.prompts = Floats.of(torch.cat(prompts))
+
+    reached, own = {t.name for path in paths for t in path.targets}, tuple(f"blk.{n}." for n in stage.layers)
+    for adapter in adapters:
+        if lost := [name for name in adapter.factors if name.startswith(own) and name not in reached]:
+            raise UserError(
+                f"lora={adapter.path} adapts {lost[0]}, which a placement rule has replaced. "
+                "Remove the rule, or have its class call the original module."
+            )
+
+
+def load_adapters(stage: Stage, family: Family, paths: Sequence[Path], device: torch.device) -> None:
+    if paths:
+        attach(stage, [read_adapter(path, family) for path in paths], device)
+
+
+def adapter_bytes(stage: Stage) -> int:
+    held = [weight for path in side_paths(stage) if path for weight in (path.first, path.second)]
+    if stage.embedding is not None and stage.embedding.prompts is not None:
+        held.append(stage.embedding.prompts)
+    return sum(weight.values.nbytes for weight in held)

@@ -1,0 +1,188 @@
+"""Adapters as the peft library saves them. The folder is untrusted, so nothing in it is run or unpickled."""
+
+import json
+import math
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import gguf
+import regex
+import torch
+from pydantic import BaseModel, FiniteFloat, ValidationError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from torch.nn import functional
+
+from models.adapters.contents import Contents, Factors
+from models.convert.files import read_json, reading
+from models.errors import UserError
+from models.families.base import Family
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+_PREFIX = "base_model.model."
+_FACTOR = re.compile(r"(?P<module>.+)\.lora_(?:embedding_)?(?P<which>[AB])(?:\.weight)?")
+_EXPERT = re.compile(r"(?<=\.experts)\.(\d{1,6})(?=\.)")
+_MATCH_SECONDS = 0.1  # for a pattern of the config, which could be made to run for ever
+# Settings under which an adapter is more than scale * B A beside each weight.
+_UNSUPPORTED = (
+    "use_dora",
+    "modules_to_save",
+    "lora_bias",
+    "trainable_token_indices",
+    "target_parameters",
+    "layer_replication",
+    "alora_invocation_tokens",
+    "use_qalora",
+    "use_bdlora",
+    "arrow_config",
+)
+# The modules of transformers that can be trained here, by the names of their weights in a GGUF block.
+_MODULES = {
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "q_a", "q_b", "kv_b")},
+    "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+    "attn_output": "self_attn.o_proj",
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+    **{f"ffn_{name}_shexp": f"mlp.{{shared}}.{name}_proj" for name in ("gate", "up", "down")},
+}
+TRAINABLE = tuple(_MODULES)
+
+
+class _Settings(BaseModel):
+    lora_alpha: FiniteFloat = 8
+    use_rslora: bool | None = False
+    alpha_pattern: dict[str, FiniteFloat] | None = None
+
+    def scale(self, module: str, rank: int) -> float:
+        """The rank is that of the tensors, which already follow rank_pattern."""
+        matching = (
+            alpha
+            for pattern, alpha in (self.alpha_pattern or {}).items()
+            if regex.match(rf"(.*\.)?({pattern})$", module, timeout=_MATCH_SECONDS)
+        )
+        return next(matching, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def read(folder: Path, family: Family) -> Contents:
+    if not (folder / CONFIG).exists():
+        raise UserError(f"lora={folder} has no {CONFIG}. Give a folder that peft saved, or a GGUF adapter.")
+    if not (folder / WEIGHTS).exists():
+        raise UserError(
+            f"lora={folder} has no {WEIGHTS}, and adapter_model.bin is never read, since a pickle can run code. "
+            "Save the adapter again with peft, which now writes safetensors."
+        )
+    config = read_json(folder / CONFIG)
+    with reading(folder / WEIGHTS):
+        tensors = load_file(folder / WEIGHTS)
+    match config.get("peft_type"):
+        case "LORA":
+            return Contents(folder, _read_lora(folder, config, tensors, family))
+        case "PROMPT_TUNING" | "P_TUNING" if list(tensors) == ["prompt_embeddings"]:
+            return Contents(folder, prompt=tensors["prompt_embeddings"])
+        case kind:
+            raise UserError(f"lora={folder} holds a {kind} adapter, which is not supported. Use LORA or PROMPT_TUNING.")
+
+
+def _read_lora(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], family: Family) -> dict[str, Factors]:
+    if setting := next((key for key in _UNSUPPORTED if config.get(key)), None):
+        raise _unsupported(folder, f"sets {setting}")
+    try:
+        settings = _Settings.model_validate(config)
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        raise UserError(f"{folder / CONFIG}: {error['loc'][0]} is not valid. {error['msg']}.") from None
+
+    pairs: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in tensors.items():
+        if (match := _FACTOR.fullmatch(key)) and tensor.dim() == 2 and tensor.numel():
+            pairs[match["module"].removeprefix(_PREFIX)][match["which"]] = tensor
+        elif not key.endswith(("embed_tokens.base_layer.weight", "lm_head.base_layer.weight")):  # frozen copies
+            raise _unsupported(folder, f"has the tensor {key}")
+
+    architecture = next(arch for arch, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
+    names = gguf.get_tensor_name_map(architecture, family.n_layers)
+    factors, experts = {}, defaultdict[str, dict[int, Factors]](dict)
+    for module, pair in pairs.items():
+        if len(pair) < 2 or len(pair["A"]) != pair["B"].shape[1]:
+            raise UserError(f"lora={folder} has no matching lora_A and lora_B for {module}. Save the adapter again.")
+        # A name that the model lacks is kept, to be told as a mismatch.
+        name = "output" if module == "lm_head" else names.get_name(_EXPERT.sub("", module)) or module
+        a, b = (pair["B"].T, pair["A"].T) if name == "token_embd" else (pair["A"], pair["B"])
+        with reading(folder / CONFIG):
+            found = Factors(a, _reordered(name, b, family, to_gguf=True), settings.scale(module, len(a)))
+        if expert := _EXPERT.search(module):
+            experts[name][int(expert[1])] = found
+        else:
+            factors[name] = found
+    factors |= {name: _stacked(folder, name, each, family) for name, each in experts.items()}
+    _check_depth(folder, config, factors, family)
+    return factors
+
+
+def _unsupported(folder: Path, what: str) -> UserError:
+    return UserError(
+        f"lora={folder} {what}, and only plain LoRA is supported. "
+        "Merge it into its model with peft's merge_and_unload(), and convert that with task=convert."
+    )
+
+
+def _check_depth(folder: Path, config: dict[str, Any], factors: dict[str, Factors], family: Family) -> None:
+    """An adapter for a shallower model of the same width would otherwise fit."""
+    modules = config.get("target_modules")
+    everywhere = isinstance(modules, list) and not re.search(r"\d\.", str(modules))
+    layers = [int(name.split(".")[1]) + 1 for name in factors if re.match(r"blk\.\d+\.attn_", name)]
+    chosen = config.get("layers_to_transform") is not None or config.get("exclude_modules")
+    if everywhere and not chosen and 0 < max(layers, default=0) < family.n_layers:
+        raise UserError(
+            f"lora={folder} is for a model of {max(layers)} layers, and {family.header.path} has {family.n_layers}. "
+            "Use the model that the adapter was trained on."
+        )
+
+
+def _stacked(folder: Path, name: str, each: dict[int, Factors], family: Family) -> Factors:
+    """Experts that the adapter leaves out, or gives a lower rank, get zeros."""
+    count, rank = family.keys.get("expert_count", int, 0), max(pair.rank for pair in each.values())
+    if max(each) >= count or len({(pair.a.shape[1], len(pair.b)) for pair in each.values()}) > 1:
+        raise UserError(
+            f"lora={folder} has {max(each) + 1} experts in {name}, which do not fit the {count} of "
+            f"{family.header.path}. Use the model that the adapter was trained on."
+        )
+    some = next(iter(each.values()))
+    a, b = torch.zeros(count, rank, some.a.shape[1]), torch.zeros(count, len(some.b), rank)
+    for expert, pair in each.items():
+        a[expert, : pair.rank], b[expert] = pair.a, functional.pad(pair.b.float() * pair.scale, (0, rank - pair.rank))
+    return Factors(a, b, 1.0)
+
+
+def _reordered(name: str, b: Tensor, family: Family, to_gguf: bool) -> Tensor:
+    size = family.heads.key_size
+    if not family.reorders_heads or not name.endswith((".attn_q", ".attn_k")) or len(b) % size:
+        return b
+    return b.unflatten(0, (-1, 2, size // 2) if to_gguf else (-1, size // 2, 2)).transpose(1, 2).flatten(0, 2)
+
+
+def write(folder: Path, factors: dict[str, Factors], family: Family, base: str | None) -> None:
+    """`factors` are of weights that are `TRAINABLE`, and `base` names the model for transformers."""
+    tensors, ranks, alphas = {}, {}, {}
+    for name, pair in factors.items():
+        _, layer, kind = name.split(".")
+        module = f"model.layers.{layer}.{_MODULES[kind].format(shared=family.shared_expert_module)}"
+        tensors[f"{_PREFIX}{module}.lora_A.weight"] = pair.a.contiguous()
+        tensors[f"{_PREFIX}{module}.lora_B.weight"] = _reordered(name, pair.b, family, to_gguf=False).contiguous()
+        ranks[module], alphas[module] = pair.rank, pair.scale * pair.rank
+    rank, alpha = next(iter(ranks.values())), next(iter(alphas.values()))
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "r": rank,
+        "lora_alpha": alpha,
+        "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
+        "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
+        # Whole paths, in a pattern: peft takes a listed gate_proj of a mixture to mean its routed experts.
+        "target_modules": "|".join(map(re.escape, ranks)),
+    }
+    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
