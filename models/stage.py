@@ -77,7 +77,7 @@ class Stage(nn.Module):
         return needs
 
     def kv_bytes_per_token(self, dtype: torch.dtype) -> int:
-        return sum(block.attention.cache_shape.values_per_token for block in self.blocks) * dtype.itemsize
+        return sum(block.attention.cache_shape.bytes_per_token(dtype) for block in self.blocks)
 
     def allocate_cache(self, pages: int, dtype: torch.dtype, device: torch.device) -> list[LayerCache]:
         return [block.attention.cache_shape.allocate(pages, dtype, device) for block in self.blocks]

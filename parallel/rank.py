@@ -12,8 +12,10 @@ from models.cache import PAGE
 from models.families.base import Family
 from models.kernels.interface import RecordingFailed
 from models.runner import Runner
+from models.stage import side_paths
 from parallel import ceilings, hardware
 from parallel.holding import Holding
+from parallel.inspector import Inspector
 from parallel.job import Job
 from parallel.links import Links
 from parallel.place import Place
@@ -26,10 +28,11 @@ from parallel.world import wait
 class Rank:
     """Every rank is made, then told to `connect`, to `start`, to `run` steps and to `stop`, all in the same order."""
 
-    CALLS = ("connect", "start", "record", "stop_recording", "figures", "spans", "ceilings")  # what rank 0 may ask
+    # What rank 0 may ask.
+    CALLS = ("connect", "start", "record", "stop_recording", "figures", "spans", "ceilings", "inspect")
 
     def __init__(self, job: Job, family: Family, place: Place) -> None:
-        self.job, self.place, self.mapping = job, place, job.mapping
+        self.job, self.family, self.place, self.mapping = job, family, place, job.mapping
         self.holding = held = Holding(job, family, place)
         self.device, self.stage, self.kernels = held.device, held.stage, held.kernels
         self.dtype, self.cache_dtype, self._memory_for = held.dtype, held.cache_dtype, held.memory_for
@@ -37,6 +40,7 @@ class Rank:
         self._sending: deque[list[dist.Work]] = deque()
         self._links: Links | None = None
         self._runner: Runner | None = None
+        self._inspector: Inspector | None = None
 
     def connect(self) -> dict[str, Any]:
         """Gives the most pages that this rank has room for, and its fallbacks."""
@@ -52,6 +56,9 @@ class Rank:
         with self._memory_for(f"a cache of {pages * PAGE} tokens", "Lower engine.cache_tokens"):
             cache = self.stage.allocate_cache(pages + 1, self.cache_dtype, self.device)
             self._runner = Runner(self.stage, cache, self.kernels, self._all_reduce, sizes)
+        assert self._links is not None
+        parts = self.holding, self._runner, self._links, self._all_reduce, self._stopwatch
+        self._inspector = Inspector(self.job, self.family, self.place.rank, *parts)
         self._started = time.perf_counter()
 
     @torch.inference_mode()
@@ -72,6 +79,7 @@ class Rank:
 
     def stop(self, orderly: bool = True) -> None:
         """Unless it is `orderly`, other ranks may be gone or in the middle of a step, and nothing waits for them."""
+        self._inspector = None
         if self._runner is not None:
             self._runner.stop_recording()  # NCCL cannot let go of a communicator while a graph holds it
             self._runner = None
@@ -100,17 +108,37 @@ class Rank:
         with self._memory_for(f"a step of {step.n_tokens} tokens"):
             hidden = None if links.previous is None else links.receive(step.n_tokens, self.stage.width)
             with self._stopwatch.running():
-                if (head := self.stage.head) is not None:
-                    hidden = runner(step.chunks, hidden, step.rows)
-                    return choose_from(hidden, head, self.kernels, step.wanted, links.all_gather)
+                if self.stage.head is not None:
+                    return self._choose(runner(step.chunks, hidden, step.rows), step, links)
                 hidden = runner(step.chunks, hidden, None)
         self.keep([links.post(hidden)])
         return None
+
+    def _choose(self, hidden: Tensor, step: Step, links: Links) -> list[Choice]:
+        head = self.stage.head
+        assert head is not None
+        if not (self.stage.selection.in_use and any(side_paths(head))):
+            return choose_from(hidden, head, self.kernels, step.wanted, links.all_gather)
+        # The head's side path takes one adapter at a time.
+        of_token = [chunk.adapter for chunk in step.chunks for _ in chunk.tokens]
+        choices: dict[int, Choice] = {}
+        for adapter in sorted({of_token[row] for row in step.rows}):
+            places = [place for place, row in enumerate(step.rows) if of_token[row] == adapter]
+            self.stage.selection.adapters = torch.full((len(places),), adapter, dtype=torch.int32, device=self.device)
+            wanted = [step.wanted[place] for place in places]
+            choices.update(
+                zip(places, choose_from(hidden[places], head, self.kernels, wanted, links.all_gather), strict=True)
+            )
+        return [choices[place] for place in range(len(step.rows))]
 
     def figures(self) -> dict[str, Any]:
         compute_s = self._stopwatch.seconds()
         wait_s = time.perf_counter() - self._started - compute_s
         return {**self.holding.figures(), "compute_s": compute_s, "wait_s": wait_s}
+
+    def inspect(self, question: str, *arguments: Any) -> Any:
+        assert self._inspector is not None
+        return self._inspector.answer(question, *arguments)
 
     def spans(self) -> list[tuple[float, float]]:
         """The clock times between which it computed its latest steps."""

@@ -68,7 +68,8 @@ class LatentAttention(AttentionLayer):
         self.output = heads.output(catalog, width)
         self.cache_shape = CacheShape(1, rank + rope_size, rank, values_in_keys=True)
         absorbed = AttentionShape(self.n_heads, self.cache_shape, max(1, self.n_heads), 0)
-        self.shapes = [absorbed, AttentionShape(2, CacheShape(2, heads.key_size, heads.value_size), 1, 0)]
+        expanded = AttentionShape(2, CacheShape(2, heads.key_size, heads.value_size, transient=True), 1, 0)
+        self.shapes = [absorbed, expanded]
 
     def forward(self, x: Tensor, run: Pass, cache: LayerCache) -> Tensor:
         kernels, batch, rank = run.kernels, run.batch, self.cache_shape.value_size
@@ -116,7 +117,7 @@ class LatentAttention(AttentionLayer):
     def _expanded(self, out: Tensor, q: Tensor, cache: LayerCache, chunk: Chunk, kernels: Kernels) -> None:
         length, pages = chunk.position + len(chunk.tokens), len(chunk.pages)
         latents = cache.keys[_indices(chunk.pages, q.device), 0]
-        context = latents.flatten(0, 1)[:length, None].float()  # [length, 1, rank + rope size]
+        context = latents.float().flatten(0, 1)[:length, None]  # [length, 1, rank + rope size]
         slots = torch.arange(length, dtype=torch.int32, device=q.device)
         batch = Batch.of([replace(chunk, pages=range(pages))], q.device)
         rank, key_size, value_size = self.cache_shape.value_size, self.heads.key_size, self.heads.value_size
@@ -124,7 +125,7 @@ class LatentAttention(AttentionLayer):
         for first in range(0, self.n_heads, at_once):
             count = min(at_once, self.n_heads - first)
             heads, shared = slice(first, first + count), context.expand(-1, count, -1)
-            full = CacheShape(count, key_size, value_size).allocate(pages, cache.keys.dtype, q.device)
+            full = CacheShape(count, key_size, value_size, transient=True).allocate(pages, cache.keys.dtype, q.device)
             keys = kernels.head_matmul(shared[..., :rank], self.k.packed[heads], self.k_is_transposed)
             kernels.store(keys, full.keys[..., : self.plain_size], slots)
             kernels.store(shared[..., rank:], full.keys[..., self.plain_size :], slots)
