@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from models.cache import PAGE
 from models.errors import UserError, is_out_of_memory
 from models.families.base import Family
@@ -24,6 +26,8 @@ class Holding:
         with self.memory_for("starting", "Stop what else is using the card"):
             self.device = hardware.bind(job.device, job.threads, place)
         self.dtype, self.cache_dtype = hardware.dtypes(job.dtype, self.device)
+        if job.cache_type == "int8":
+            self.cache_dtype = torch.int8
         self.stage = plan_stage(family, job.mapping, place.rank)
         self._size, self._host_share = weight_bytes(self.stage), memory.host_share(place)
 

@@ -22,6 +22,7 @@ class Job:
     max_batch_tokens: int
     max_seqs: int
     context: int  # at most; the cache may turn out to hold less
+    cache_type: str = "auto"
 
     def to_json(self) -> Any:
         return TypeAdapter(Job).dump_python(self, mode="json")

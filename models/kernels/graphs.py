@@ -1,6 +1,8 @@
 """Recording on a card: CUDA graphs that share one memory pool."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor
@@ -15,23 +17,42 @@ class Graphs:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
+        self._capture = ExitStack()
+        self._segments: list[Callable[[], object]] = []  # of the step being captured: graphs, and the work between
 
     def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        graph = torch.cuda.CUDAGraph()
+        segments = self._segments
         try:
-            # The outer context puts the stream back, which a capture that fails does not.
-            # "thread_local" lets NCCL's watchdog thread go on asking about its events.
-            with (
-                torch.cuda.stream(torch.cuda.current_stream()),
-                torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),
-            ):
+            # The first context puts the stream back, which a capture that fails does not.
+            with torch.cuda.stream(torch.cuda.current_stream()), warnings.catch_warnings(), self._capture:
+                warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # as between two cuts
+                self._begin_graph()
                 out = step()
         except RuntimeError as error:
             # Ending a spoilt capture raises too, and says less than what spoilt it.
             raise RecordingFailed(str(error.__context__ or error).partition("\n")[0]) from error
+        finally:
+            self._segments = []
 
         def replay() -> Tensor:
-            graph.replay()
+            for segment in segments:
+                segment()
             return out
 
         return replay
+
+    def outside(self, compute: Callable[[], Tensor], shape: tuple[int, ...]) -> Tensor:
+        """During a capture, end the graph here, and have each replay run `compute` before the next graph."""
+        if not self._segments:
+            return compute()
+        out = torch.empty(shape, device="cuda")
+        self._capture.close()
+        self._segments.append(lambda: out.copy_(compute()))
+        self._begin_graph()
+        return out
+
+    def _begin_graph(self) -> None:
+        graph = torch.cuda.CUDAGraph()
+        self._segments.append(graph.replay)
+        # "thread_local" lets NCCL's watchdog thread go on asking about its events.
+        self._capture.enter_context(torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"))

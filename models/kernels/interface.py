@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
 from models.batch import Batch
-from models.cache import CacheShape, LayerCache
+from models.cache import CacheShape, LayerCache, Pages
 from models.weights.packed import Packed
 
 
@@ -105,7 +105,7 @@ class Kernels(ABC):
         """[T, H, D] -> [T, H, D]."""
 
     @abstractmethod
-    def store(self, x: Tensor, pages: Tensor, slots: Tensor, rotation: Rotation | None = None) -> None:
+    def store(self, x: Tensor, pages: Pages, slots: Tensor, rotation: Rotation | None = None) -> None:
         """Write [T, H, D], turned by `rotation`, to its slots of `pages`: a cache's keys or values, or a view."""
 
     @abstractmethod
@@ -119,12 +119,16 @@ class Kernels(ABC):
         inner = self.swiglu(self.to_experts(x, gate, chosen, first), self.to_experts(x, up, chosen, first))
         return self.from_experts(inner, down, chosen, first, shares)
 
-    def begin(self, batch: Batch) -> None:  # noqa: B027
-        """Called before each pass, for kernels that treat prefill and decode differently."""
+    def begin(self, batch: Batch, rows: int | None = None) -> None:  # noqa: B027
+        """Called before each pass. If only some of its `rows` are wanted, the model's end sees that many."""
 
     def on_host(self, action: Callable[[], object]) -> None:
         """Do work that is not one of these kernels, such as a collective. It may change tensors only in place."""
         action()
+
+    def unrecorded(self, compute: Callable[[], Tensor], shape: tuple[int, ...]) -> Tensor:
+        """Work that reads values on the host. A recording is cut around it, where a CUDA graph holds `on_host` work."""
+        return compute()
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Return a cheaper way to run `step` again and again, without running it now.

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
 from models.batch import Batch
-from models.cache import LayerCache
+from models.cache import LayerCache, Pages, parts_of
 from models.kernels.cpu.library import Library
 from models.kernels.cpu.pool import Pool
 from models.kernels.cpu.tables import table_for
@@ -114,13 +114,14 @@ class CpuKernels(Kernels):
         self._place(out[:, :, None], x, None, rotation)
         return out
 
-    def store(self, x: Tensor, pages: Tensor, slots: Tensor, rotation: Rotation | None = None) -> None:
+    def store(self, x: Tensor, pages: Pages, slots: Tensor, rotation: Rotation | None = None) -> None:
         self._place(pages, x, slots, rotation)
 
     def attention(self, q: Tensor, cache: LayerCache, batch: Batch, scale: float, group: int, offset: int) -> Tensor:
         out = self._empty(*q.shape[:2], cache.values.shape[-1])
         layout = batch.positions, batch.starts, batch.page_starts, batch.pages
-        self._run("attention", out, q, cache.keys, cache.values, *layout, float(scale), group, offset)
+        (keys, *key_scales), (values, *value_scales) = parts_of(cache.keys), parts_of(cache.values)
+        self._run("attention", out, q, keys, values, *layout, float(scale), group, offset, *key_scales, *value_scales)
         return out
 
     def on_host(self, action: Callable[[], object]) -> None:
@@ -129,6 +130,13 @@ class CpuKernels(Kernels):
         else:
             self._recording.cut()
             self._recording.segments.append(action)
+
+    def unrecorded(self, compute: Callable[[], Tensor], shape: tuple[int, ...]) -> Tensor:
+        if self._recording is None:
+            return compute()
+        out = self._empty(*shape)
+        self.on_host(lambda: out.copy_(compute()))
+        return out
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._recorded_pool.forget()
@@ -140,9 +148,10 @@ class CpuKernels(Kernels):
         recording.cut()
         return partial(recording.replay, result)
 
-    def _place(self, pages: Tensor, x: Tensor, slots: Tensor | None, rotation: Rotation | None) -> None:
+    def _place(self, pages: Pages, x: Tensor, slots: Tensor | None, rotation: Rotation | None) -> None:
         angles = (None, None, False) if rotation is None else (rotation.cos, rotation.sin, rotation.pairs)
-        self._run("place", pages, x, slots, *angles)
+        out, *scales = parts_of(pages)
+        self._run("place", out, x, slots, *angles, *scales)
 
     def _weight(self, weight: Packed) -> tuple[Packed, Tensor | None]:
         assert self._library.has_type(self.path, weight.type)

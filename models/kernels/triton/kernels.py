@@ -7,7 +7,7 @@ from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
 from models.batch import Batch
-from models.cache import LayerCache
+from models.cache import LayerCache, Pages
 from models.kernels.graphs import LADDER, Graphs
 from models.kernels.interface import Kernels, Need, Rotation, Routing
 from models.kernels.triton import experts, rowwise
@@ -83,11 +83,14 @@ class TritonKernels(Kernels):
     def rope(self, x: Tensor, rotation: Rotation) -> Tensor:
         return rowwise.rope(x, rotation)
 
-    def store(self, x: Tensor, pages: Tensor, slots: Tensor, rotation: Rotation | None = None) -> None:
+    def store(self, x: Tensor, pages: Pages, slots: Tensor, rotation: Rotation | None = None) -> None:
         rowwise.store(x, pages, slots, rotation)
 
     def attention(self, q: Tensor, cache: LayerCache, batch: Batch, scale: float, group: int, offset: int) -> Tensor:
         return attention(q, cache, batch, scale, group, offset, self.dtype)
+
+    def unrecorded(self, compute: Callable[[], Tensor], shape: tuple[int, ...]) -> Tensor:
+        return compute() if self._graphs is None else self._graphs.outside(compute, shape)
 
     def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return step if self._graphs is None else self._graphs.capture(step)
