@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from models.adapters.loading import load_adapters
 from models.cache import PAGE
 from models.errors import UserError, is_out_of_memory
 from models.families.base import Family
@@ -33,6 +34,7 @@ class Holding:
 
         remedy = "Raise mapping.pp_size or mapping.tp_size"
         with self.memory_for(f"its {self._size / 2**30:.1f} GiB of weights", remedy):
+            load_adapters(self.stage, family, job.adapters, self.device)
             needs = self.stage.needs()
             self.kernels, self.fallbacks = select_kernels(job.kernels, self.device, self.dtype, self.cache_dtype, needs)
             loader = Loader(self.device, resident=self._size < 0.8 * self._host_share)
@@ -46,7 +48,7 @@ class Holding:
         except (RuntimeError, MemoryError, OSError) as error:
             if not is_out_of_memory(error):
                 raise
-            raise UserError(f"Rank {self._rank} has no memory on {self._job.device} for {what}. {remedy}.") from error
+            raise UserError(f"There is no memory on {self._job.device} for {what}. {remedy}.") from error
 
     def most_pages(self) -> int:
         """The cache that there is room for. Whatever else takes memory on a card must exist by now."""

@@ -22,6 +22,7 @@ class Job:
     max_batch_tokens: int
     max_seqs: int
     context: int  # at most; the cache may turn out to hold less
+    adapters: tuple[Path, ...] = ()  # in the order of `Chunk.adapter`
     cache_type: str = "auto"
 
     def to_json(self) -> Any:

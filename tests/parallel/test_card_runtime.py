@@ -80,16 +80,16 @@ def test_the_cache_takes_what_the_worst_step_leaves(monkeypatch):
     assert memory.left_on_card(lambda: peak.insert(0, 420)) == 650 - 120 - 40
 
 
-def test_running_out_of_memory_names_the_rank_and_the_key(zoo, monkeypatch):
+def test_running_out_of_memory_names_the_key(zoo, monkeypatch):
     def fail(*_):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     with Engine(zoo.get("llama").path, **SETTINGS) as engine:
         monkeypatch.setattr(CpuKernels, "swiglu", fail)
-        with pytest.raises(UserError, match=r"Rank 0 has no memory .* 13 tokens\. Lower engine\.max_batch_tokens"):
+        with pytest.raises(UserError, match=r"There is no memory .* 13 tokens\. Lower engine\.max_batch_tokens"):
             engine.generate(ROWS[0])
     monkeypatch.setattr("parallel.holding.Loader.load", fail)
-    with pytest.raises(UserError, match=r"Rank 0 has no memory .* weights\. Raise mapping\.pp_size"):
+    with pytest.raises(UserError, match=r"There is no memory .* weights\. Raise mapping\.pp_size"):
         Engine(zoo.get("llama").path, kernels="reference", **SETTINGS)
 
 
