@@ -12,6 +12,8 @@ from models.kernels.interface import Kernels
 from models.layers.base import AllReduce
 from models.stage import Stage
 
+_LONGEST_SHARED = 1 << 13  # pages
+
 
 class Runner:
     """The cache's last page is the runner's own: the rows that pad a batch to a recorded size write there."""
@@ -24,14 +26,19 @@ class Runner:
         self._recordings: dict[int, Callable[[], Tensor]] = {}
         pages, self._device, most = len(cache[0].keys), cache[0].keys.device, max(sizes, default=0)
         self._padding = Chunk([0], 0, [pages - 1])
+        # Rows may share pages, and each lists all of its own. A step that lists even more is not replayed.
+        self._most_listed = pages + most * min(pages, _LONGEST_SHARED)
         # Every recording reads its inputs from these.
-        self._batch = torch.empty(Batch.size(most, most, pages + most), dtype=torch.int32, device=self._device)
+        self._batch = torch.empty(
+            Batch.size(most, most, self._most_listed + most), dtype=torch.int32, device=self._device
+        )
         self._hidden = torch.zeros(most, stage.width, device=self._device)
 
     def __call__(self, chunks: list[Chunk], hidden: Tensor | None, rows: list[int] | None) -> Tensor:
         count = len(chunks)
         size = next((size for size in self._sizes if size >= count), None)
-        if size is None or any(len(chunk.tokens) > 1 for chunk in chunks):
+        listed = sum(len(chunk.pages) for chunk in chunks)
+        if size is None or listed > self._most_listed or any(len(chunk.tokens) > 1 for chunk in chunks):
             return self._forward(hidden, Batch.of(chunks, self._device), rows=rows)
         self._fill(chunks, size)
         if hidden is not None:

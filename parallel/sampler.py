@@ -7,13 +7,14 @@ those are compared. The noise is a hash of the draw's key and the token id: no l
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from models.kernels.interface import Kernels
 from models.layers.vocabulary import Head
-from parallel.step import Choice, Draw
+from parallel.step import Choice, Draw, unpack_mask
 
 AllGather = Callable[[Tensor], Tensor]  # [...] -> [ranks, ...]
 
@@ -43,22 +44,55 @@ def choose(
     logits: Tensor, ids: range, vocabulary: int, wanted: Sequence[int | Draw], all_gather: AllGather
 ) -> list[Choice]:
     """`logits` is [rows, len(ids)]. Every rank of the group gets the same answer."""
-    best, index = logits.max(-1)
-    merit = best.double()
-    draws = {row: w for row, w in enumerate(wanted) if isinstance(w, Draw) and w.temperature >= _GREEDY_BELOW}
-    rows, at_once = list(draws), max(1, _MOST_DRAWN[logits.device.type] // vocabulary)
+    draws = [Draw(given=w) if isinstance(w, int) else w for w in wanted]
+    index = _argmax(logits)
+    best = logits.gather(1, index[:, None])
+    shifted = logits - best
+    # Zero times the least logit adds nothing, unless that is not finite.
+    total = shifted.amin(-1).mul_(0) + shifted.exp_().sum(-1).log_() + best[:, 0]
+    merit = best[:, 0].double()
+
+    rows = [row for row, draw in enumerate(draws) if draw.given is None and not _takes_the_largest(draw)]
+    at_once = max(1, _MOST_DRAWN[logits.device.type] // vocabulary)
     for start in range(0, len(rows), at_once):
         some = rows[start : start + at_once]
         merit[some], index[some] = _draw(logits[some], ids, vocabulary, [draws[row] for row in some], all_gather)
-    if given := {row: token for row, token in enumerate(wanted) if isinstance(token, int)}:
+    if given := {row: draw.given for row, draw in enumerate(draws) if draw.given is not None}:
         merit[list(given)] = merit.new_tensor([0 if token in ids else -math.inf for token in given.values()])
         index[list(given)] = index.new_tensor([token - ids.start if token in ids else 0 for token in given.values()])
 
-    columns = (merit, index + ids.start, logits.gather(1, index[:, None])[:, 0], logits.logsumexp(-1))
-    merits, tokens, values, totals = all_gather(torch.stack([column.double() for column in columns])).unbind(1)
-    winner = merits.argmax(0, keepdim=True)  # ties go to the first rank, and so to the lowest id
-    logprobs = values.gather(0, winner)[0] - totals.logsumexp(0)
-    return list(map(Choice, tokens.gather(0, winner)[0].long().tolist(), logprobs.tolist()))
+    columns = (merit, (index + ids.start).double(), logits.gather(1, index[:, None])[:, 0].double(), total.double())
+    merits, tokens, values, totals = all_gather(torch.stack(columns)).cpu().numpy().transpose(1, 0, 2)
+    winners = merits.argmax(0), np.arange(len(draws))  # ties go to the first rank, and so to the lowest id
+    with np.errstate(invalid="ignore"):
+        totals = np.logaddexp.reduce(totals)
+        logprobs = values[winners] - totals
+    likeliest = _likeliest(logits, ids, totals.tolist(), [min(draw.listed, vocabulary) for draw in draws], all_gather)
+    return list(map(Choice, map(int, tokens[winners]), logprobs.tolist(), likeliest))
+
+
+def _argmax(x: Tensor) -> Tensor:
+    """On a CPU, NumPy's is vectorised and PyTorch's is not."""
+    return torch.from_numpy(x.numpy().argmax(-1)) if x.is_cpu else x.argmax(-1)
+
+
+def _takes_the_largest(draw: Draw) -> bool:
+    return draw.temperature < _GREEDY_BELOW and not (draw.repeated or draw.biased or draw.allowed)
+
+
+def _likeliest(
+    logits: Tensor, ids: range, totals: list[float], counts: list[int], all_gather: AllGather
+) -> list[Sequence[tuple[int, float]]]:
+    if not (most := max(counts)):
+        return [()] * len(counts)
+    values, index = logits.topk(min(most, len(ids)))
+    own = torch.stack([values.double(), (index + ids.start).double()], -1)
+    everyone = all_gather(functional.pad(own, (0, 0, 0, most - own.shape[1]), value=-math.inf))
+    lists: list[Sequence[tuple[int, float]]] = []
+    for pairs, total, count in zip(everyone.transpose(0, 1).flatten(1, 2).tolist(), totals, counts, strict=True):
+        pairs = sorted((-value, token) for value, token in pairs if math.isfinite(value))[:count]
+        lists.append([(int(token), -cost - total) for cost, token in pairs])
+    return lists
 
 
 def _draw(
@@ -66,23 +100,54 @@ def _draw(
 ) -> tuple[Tensor, Tensor]:
     """This rank's best noisy logit in each row, and where it is."""
     scaled = logits.double()
+    for row, draw in zip(scaled, draws, strict=True):
+        _adjust(row, ids, draw)
+    if warm := [row for row, draw in enumerate(draws) if draw.temperature >= _GREEDY_BELOW]:
+        rows = slice(None) if len(warm) == len(draws) else warm
+        scaled[rows] = _with_noise(scaled[rows], ids, vocabulary, [draws[row] for row in warm], all_gather)
+    index = _argmax(scaled)
+    return scaled.gather(1, index[:, None])[:, 0], index
+
+
+def _adjust(row: Tensor, ids: range, draw: Draw) -> None:
+    def own(tokens: Sequence[int]) -> tuple[Tensor, np.ndarray]:
+        """Where this rank has some of `tokens`, and which those are."""
+        places = np.array(tokens) - ids.start
+        held = (places >= 0) & (places < len(ids))
+        return torch.from_numpy(places[held]).to(row.device), held
+
+    if draw.repeated:
+        at, _ = own(draw.repeated)
+        values = row[at]
+        row[at] = torch.where(values > 0, values / draw.repetition_penalty, values * draw.repetition_penalty)
+    if draw.biased:
+        at, held = own(draw.biased)
+        row.index_add_(0, at, row.new_tensor(np.array(draw.biases)[held]))
+    if draw.allowed:
+        bits = np.unpackbits(np.frombuffer(unpack_mask(draw.allowed), np.uint8), count=ids.stop, bitorder="little")
+        row.masked_fill_(torch.from_numpy(bits[ids.start :] == 0).to(row.device), -math.inf)
+
+
+def _with_noise(scaled: Tensor, ids: range, vocabulary: int, draws: list[Draw], all_gather: AllGather) -> Tensor:
     scaled /= scaled.new_tensor([draw.temperature for draw in draws])[:, None]
+    keys = torch.tensor([draw.key for draw in draws], device=scaled.device)
+    if not any(0 < draw.top_k < vocabulary or draw.top_p < 1 or draw.min_p > 0 for draw in draws):
+        return scaled.add_(_gumbel(keys[:, None], torch.arange(ids.start, ids.stop, device=scaled.device)))
     floors = scaled.new_tensor(_floors(scaled, vocabulary, draws, all_gather))
     rows, columns = (scaled >= floors[:, None]).nonzero(as_tuple=True)
-    keys = rows.new_tensor([draw.key for draw in draws])
     noisy = torch.full_like(scaled, -math.inf)
     noisy[rows, columns] = scaled[rows, columns] + _gumbel(keys[rows], columns + ids.start)
-    best, index = noisy.max(-1)
-    return best, index
+    return noisy
 
 
 def _gumbel(keys: Tensor, ids: Tensor) -> Tensor:
     """SplitMix64 in int64, whose products wrap around; the masks make the shifts unsigned."""
     x = (ids + 1) * _signed(0x9E3779B97F4A7C15) + keys
     for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x = (x ^ (x >> shift & (1 << 64 - shift) - 1)) * _signed(multiplier)
-    uniform = ((x >> 12 & (1 << 52) - 1).double() + 0.5) / (1 << 52)
-    return -(-uniform.log()).log()
+        x ^= (x >> shift).bitwise_and_((1 << 64 - shift) - 1)
+        x *= _signed(multiplier)
+    uniform = x.bitwise_right_shift_(12).bitwise_and_((1 << 52) - 1).double().add_(0.5).mul_(2.0**-52)
+    return uniform.log_().neg_().log_().neg_()
 
 
 def _signed(value: int) -> int:
@@ -91,8 +156,6 @@ def _signed(value: int) -> int:
 
 def _floors(scaled: Tensor, vocabulary: int, draws: list[Draw], all_gather: AllGather) -> list[float]:
     """The least scaled logit that passes each row's filters. Ranks share their largest, and more if need be."""
-    if not any(0 < draw.top_k < vocabulary or draw.top_p < 1 or draw.min_p > 0 for draw in draws):
-        return [-math.inf] * len(draws)
     totals = all_gather(scaled.logsumexp(-1)).logsumexp(0).cpu()
     count = max([_FIRST_CANDIDATES, *(draw.top_k for draw in draws if draw.top_k < vocabulary)])
     while True:

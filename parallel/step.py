@@ -1,5 +1,8 @@
 """What the scheduler asks of the pipeline, and what comes back. Plain data that travels as JSON."""
 
+import base64
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -14,18 +17,36 @@ class Draw(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    listed: int = 0  # how many of the likeliest tokens to report
+    given: int | None = None  # the token, if it is known and is only to be scored
+    # Changes to the logits, in this order and before all of the above. Log-probabilities do not show them.
+    repetition_penalty: float = 1.0
+    repeated: Sequence[int] = ()
+    biased: Sequence[int] = ()
+    biases: Sequence[float] = ()
+    allowed: str = ""  # from `pack_mask`; empty allows all
 
 
 class Choice(NamedTuple):
     token: int
-    logprob: float
+    logprob: float  # not finite if any logit was not
+    likeliest: Sequence[tuple[int, float]] = ()
+
+
+def pack_mask(bits: bytes) -> str:
+    """`bits` has one for each token, lowest first."""
+    return base64.b64encode(zlib.compress(bits, 1)).decode()
+
+
+def unpack_mask(mask: str) -> bytes:
+    return zlib.decompress(base64.b64decode(mask))
 
 
 @dataclass(frozen=True)
 class Step:
     chunks: list[Chunk]
     rows: list[int]  # the tokens, counted through all chunks, that need logits
-    wanted: list[int | Draw]  # for each of them: the next token if it is known and is to be scored, or how to draw it
+    wanted: list[int | Draw]  # for each of them; a number is short for `Draw(given=number)`
 
     @property
     def n_tokens(self) -> int:

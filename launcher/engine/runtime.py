@@ -5,9 +5,11 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from launcher.engine.adapters import BASE, Adapter
+from launcher.engine.grammar import Grammar, Grammars
 from launcher.engine.loading import Loaded
-from launcher.engine.loop import Loop
-from launcher.engine.scheduler import Scheduler
+from launcher.engine.lookup import Lookup
+from launcher.engine.loop import loop_for
 from launcher.engine.sequences import Generation, Scoring, Sequence, derive
 from launcher.rows.prompts import Prompt, Tokenized, tokenized
 from launcher.settings import Config, Sampling
@@ -20,40 +22,81 @@ class Runtime:
         self.loaded = loaded = Loaded(config)
         self.pipeline, self.mapping, self.close = loaded.pipeline, loaded.job.mapping, loaded.close
         self.tokenizer, self.vocabulary, self.context = loaded.tokenizer, loaded.family.vocabulary, loaded.context
-        limits = config.engine
-        scheduler = Scheduler(loaded.pages, limits.max_batch_tokens, limits.max_seqs, self.pipeline.depth)
-        self.loop = Loop(self.pipeline, scheduler)
+        self.adapter = next(iter(loaded.adapters.values()), BASE)  # unless a call names another
+        self.grammars = Grammars(self.tokenizer, self.vocabulary)
+        self.loop = loop_for(loaded, config.engine, Lookup() if config.engine.draft else None)
         self._load_s = time.perf_counter() - start
 
     def tokenized(self, prompts: Iterable[Prompt]) -> Iterator[Tokenized]:
         return tokenized(prompts, self.tokenizer, self.vocabulary)
 
-    def generations(self, prompts: Iterable[Prompt], sampling: Sampling) -> Iterator[Sequence]:
-        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        for index, (id, ids, error) in enumerate(self.tokenized(prompts)):
-            if error := error or self._misfit(ids, room=1):
-                yield Sequence(id, ids, error)
-            else:
-                # The zeros stand for the sample's index among n and a rollout's iteration.
-                yield Generation(id, ids, sampling, derive(seed, index, 0, 0), self.tokenizer, self.context)
+    def generation(
+        self,
+        id: Any,
+        ids: list[int],
+        sampling: Sampling,
+        seed: int,
+        *,
+        adapter: Adapter = BASE,
+        top_logprobs: int = 0,
+        score_prompt: bool = False,
+        grammar: Grammar | None = None,
+    ) -> Generation:
+        """For any thread. `seed` is the sequence's own, from `derive`."""
+        self._check_bias(sampling)
+        if error := self._misfit(ids, adapter, room=min(1, sampling.max_tokens)):
+            raise UserError(error)
+        options = adapter, top_logprobs, score_prompt, grammar
+        return Generation(id, ids, sampling, seed, self.tokenizer, self.context, *options)
 
-    def scorings(self, prompts: Iterable[Prompt]) -> Iterator[Sequence]:
+    def generations(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling,
+        *,
+        adapter: Adapter | None = None,
+        first_index: int = 0,
+        samples: int = 1,
+        iteration: int = 0,
+    ) -> Iterator[Sequence]:
+        """`samples` in a row for each prompt. `first_index` is the first prompt's place in its batch."""
+        self._check_bias(sampling)
+        adapter, seed = adapter or self.adapter, secrets.randbits(63) if sampling.seed is None else sampling.seed
+        for index, (id, ids, error) in enumerate(self.tokenized(prompts), first_index):
+            error = error or self._misfit(ids, adapter, room=1)
+            for sample in range(samples):
+                own = derive(seed, index, sample, iteration)
+                yield Sequence(id, ids, error) if error else self.generation(id, ids, sampling, own, adapter=adapter)
+
+    def scorings(self, prompts: Iterable[Prompt], *, adapter: Adapter | None = None) -> Iterator[Sequence]:
+        adapter = adapter or self.adapter
         for id, ids, error in self.tokenized(prompts):
-            error = error or self._misfit(ids, room=0)
-            yield Sequence(id, ids, error) if error else Scoring(id, ids)
+            error = error or self._misfit(ids, adapter, room=0)
+            yield Sequence(id, ids, error) if error else Scoring(id, ids, adapter)
 
-    def _misfit(self, ids: list[int], room: int) -> str | None:
+    def _check_bias(self, sampling: Sampling) -> None:
+        for token in sampling.logit_bias:
+            if not 0 <= token < self.vocabulary:
+                raise UserError(f"sampling.logit_bias names token {token}. Use ids from 0 to {self.vocabulary - 1}.")
+
+    def _misfit(self, ids: list[int], adapter: Adapter, room: int) -> str | None:
         if not ids:
             return "The prompt is empty. Give at least one token."
-        if len(ids) + room > self.context:
+        if len(adapter.lead) + len(ids) + room > self.context:
+            tuned = f" after the adapter's {len(adapter.lead)}" if adapter.lead else ""
             return (
-                f"The prompt has {len(ids)} tokens, too many for the context of {self.context}"
+                f"The prompt has {len(ids)} tokens{tuned}, too many for the context of {self.context}"
                 f"{' and an answer' if room else ''}. Shorten it, or {self.loaded.more_context}."
             )
         return None
 
-    def rows(self, sequences: Iterable[Sequence], would_wait: Callable[[], bool] = bool) -> Iterator[dict[str, Any]]:
-        return (sequence.row() for sequence in self.loop.finish_in_order(sequences, would_wait))
+    def rows(
+        self,
+        sequences: Iterable[Sequence],
+        would_wait: Callable[[], bool] | None = None,
+        after_step: Callable[[dict[int, Sequence]], None] | None = None,
+    ) -> Iterator[dict[str, Any]]:
+        return (sequence.row() for sequence in self.loop.finish_in_order(sequences, would_wait, after_step))
 
     def stream(self, prompt: Prompt, sampling: Sampling) -> Iterator[str]:
         [generation] = self.generations([prompt], sampling)

@@ -1,141 +1,223 @@
-"""Continuous batching over a paged cache. It holds no tensors: a page is a number that means the same on every rank.
+"""Continuous batching over one replica's paged cache. It holds no tensors.
 
-Every stage runs steps in the order given, so a page can be handed on while a step that uses it is still under way.
+Every stage runs steps in the order given, and every layer stores a step's tokens before it attends. So a page can be
+handed on while a step that uses it is still under way, and shared as soon as the step that fills it is being made.
 """
 
+import math
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
+from launcher.engine.pages import Pages
 from launcher.engine.sequences import Sequence
+from launcher.settings import Limits
 from models.batch import Chunk
-from models.cache import pages_for
+from models.cache import PAGE, pages_for
 from parallel.step import Choice, Step
 
+Drafter = Callable[[list[Sequence], int], list[list[int]]]  # for each sequence, at most that many next tokens
+
 _SHORTEST_CHUNK = 64  # tokens; cutting a prompt finer to fill the pipeline would cost more than it gains
+_READ_FOR_EACH = 4  # prompt tokens a short step may read for each running sequence, since such a step is long anyway
+_NOT_FINITE = "The model's logits are not finite. Try dtype=float32; if that fails too, the file is damaged."
 
 
-class Pages:
-    """Hands out used pages before new ones, because on a CPU an untouched page takes no memory."""
-
-    def __init__(self, count: int) -> None:
-        self._count, self._touched = count, 0
-        self._returned: list[int] = []
-
-    @property
-    def free(self) -> int:
-        return self._count - self._touched + len(self._returned)
-
-    def take(self) -> int:
-        if self._returned:
-            return self._returned.pop()
-        assert self._touched < self._count
-        self._touched += 1
-        return self._touched - 1
-
-    def give_back(self, pages: list[int]) -> None:
-        self._returned += reversed(pages)
-
-
-@dataclass(frozen=True)
+@dataclass
 class Scheduled:
-    step: Step
-    askers: list[Sequence]  # for each of the step's rows
-    is_prefill: bool
+    step: Step = field(default_factory=lambda: Step([], [], []))
+    askers: list[tuple[Sequence, bool]] = field(default_factory=list)  # for each row; true where it reads a draft
+    is_prefill: bool = False
+    n_tokens: int = 0
+    drafted: int = 0  # of those
+    accepted: int = 0  # of those, once the step is complete
 
 
 class Scheduler:
-    """A sequence must fit in the cache by itself. Then all finish, because the oldest never gives way."""
+    """A sequence must fit in the cache by itself. Then all finish, because the oldest never gives way.
 
-    def __init__(self, pages: int, max_batch_tokens: int, max_seqs: int, depth: int) -> None:
-        self._pages = Pages(pages)
-        self._max_tokens, self._max_seqs, self._depth = max_batch_tokens, max_seqs, depth
-        self._waiting: deque[Sequence] = deque()
-        self._running: list[Sequence] = []  # oldest first
+    With `short_steps`, prompts are read in small chunks while another sequence is being watched.
+    """
+
+    def __init__(
+        self, pages: Pages, limits: Limits, depth: int, drafter: Drafter | None = None, short_steps: bool = False
+    ) -> None:
+        self.pages, self.limits, self._depth = pages, limits, depth
+        self._drafter, self._short_steps = drafter, short_steps
+        self.running: list[Sequence] = []  # oldest first
+        self.evicted: deque[Sequence] = deque()  # they stay with this replica, where their steps may be under way
+        self.cached_tokens = 0
 
     @property
-    def wants_more(self) -> bool:
-        return len(self._waiting) < self._max_seqs
+    def has_seat(self) -> bool:
+        return not self.evicted and len(self.running) < self.limits.max_seqs
 
-    def add(self, sequence: Sequence) -> None:
-        if not sequence.finished:
-            self._waiting.append(sequence)
+    def cost_of(self, sequence: Sequence) -> float:
+        """The load, in sequences. Having the newcomer's prefix makes up for at most two."""
+        load = len(self.running) + sum(s.unread for s in self.running) / self.limits.max_batch_tokens
+        return load - min(2, len(self._cached(sequence)) * PAGE / _SHORTEST_CHUNK)
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Start it, if there are pages for all that it has to read."""
+        cached, needed = self._cached(sequence), pages_for(len(sequence.tokens))
+        # A spare page for each that runs, or the newcomer would soon be evicted again.
+        if needed - sum(map(self.pages.is_used, cached)) + len(self.running) > self.pages.free:
+            return False
+        self._skip(sequence, cached)
+        sequence.pages += [self.pages.take() for _ in range(needed - len(cached))]
+        self.running.append(sequence)
+        return True
 
     def remove(self, sequence: Sequence) -> None:
-        sequence.finished = True
-        if sequence in self._running:
-            self._evict(sequence)
-        elif sequence in self._waiting:
-            self._waiting.remove(sequence)
+        if sequence in self.running:
+            self._release(sequence)
+        elif sequence in self.evicted:
+            self.evicted.remove(sequence)
+
+    def forget_prefixes(self) -> None:
+        while self.running:
+            self._evict_youngest()
+        self.pages.forget_names()
 
     def schedule(self) -> Scheduled | None:
         """The next step, or None until one that is under way has come back."""
         self._grow()
-        self._admit()
-        ready = [s for s in self._running if s.computed < len(s.tokens) and len(s.pages) == pages_for(len(s.tokens))]
-        decoding = [s for s in ready if _is_decoding(s)]
+        while self.evicted and self.admit(self.evicted[0]):
+            self.evicted.popleft()
+        ready = [s for s in self.running if s.unread and len(s.pages) >= pages_for(len(s.tokens))]
         reading = [s for s in ready if not _is_decoding(s)]
 
         # Both kinds of work are shared out among `depth` steps, so that every stage has one.
-        work = [(s, 1) for s in decoding[: min(self._max_tokens, self._share(len(self._running)))]]
-        unread = sum(len(s.tokens) - s.computed for s in reading)
-        budget = min(self._max_tokens - len(work), max(_SHORTEST_CHUNK, self._share(unread)))
-        for sequence in reading:
-            if count := min(budget, len(sequence.tokens) - sequence.computed):
-                work.append((sequence, count))
-                budget -= count
-        return _build(work) if work else None
+        most = min(self.limits.max_batch_tokens, self._share(len(self.running)))
+        decoding = [s for s in ready if _is_decoding(s)][:most]
+        self._draft(decoding, beside_prompts=bool(reading))
+        scheduled = Scheduled()
+        for sequence in decoding:
+            self._put(scheduled, sequence, 1)
+        if reading:
+            self._read(scheduled, reading)
+        return scheduled if scheduled.n_tokens else None
 
-    def complete(self, scheduled: Scheduled, choices: list[Choice]) -> None:
-        for sequence, choice in zip(scheduled.askers, choices, strict=True):
-            if not sequence.finished:
+    def complete(self, scheduled: Scheduled, choices: list[Choice]) -> list[Sequence]:
+        """Gives the sequences that got an answer."""
+        answered: dict[Sequence, None] = {}
+        for (sequence, reads_draft), choice in zip(scheduled.askers, choices, strict=True):
+            if sequence.finished:
+                continue
+            if reads_draft:  # the answer counts only if the draft, so far, is what was drawn
+                if not sequence.draft or sequence.draft.pop(0) != sequence.tokens[-1]:
+                    sequence.draft = []
+                    continue
+                sequence.computed = sequence.asked = len(sequence.tokens)
+                scheduled.accepted += 1
+                self._name_pages(sequence)
+            answered[sequence] = None
+            if math.isfinite(choice.logprob):
                 sequence.accept(choice)
-                if sequence.finished:
-                    self.remove(sequence)
+            else:
+                sequence.fail(_NOT_FINITE)
+            if sequence.finished:
+                self.remove(sequence)
+        return list(answered)
 
     def _share(self, count: int) -> int:
         return -(-count // self._depth)
 
+    def _draft(self, decoding: list[Sequence], beside_prompts: bool) -> None:
+        """Drafts take spare rows and spare pages only."""
+        if self._drafter is None or not decoding:
+            return
+        limits = self.limits
+        rows = min(limits.decode_rows, limits.max_batch_tokens // (2 if beside_prompts else 1))
+        if (each := min(limits.draft_tokens, rows // len(decoding) - 1)) < 1:
+            return
+        for sequence, draft in zip(decoding, self._drafter(decoding, each), strict=True):
+            draft = sequence.usable(draft)
+            while len(sequence.pages) * PAGE < len(sequence.tokens) + len(draft) and self.pages.free:
+                sequence.pages.append(self.pages.take())
+            sequence.draft = draft[: len(sequence.pages) * PAGE - len(sequence.tokens)]
+
+    def _read(self, scheduled: Scheduled, reading: list[Sequence]) -> None:
+        """Short prompts go first. The oldest keeps half of the step, so that they cannot hold it up for ever."""
+        budget = max(_SHORTEST_CHUNK, self._share(sum(s.unread for s in reading)))
+        if self._short_steps and len(self.running) > 1 and any(s.watched for s in self.running):
+            budget = min(budget, max(_SHORTEST_CHUNK, _READ_FOR_EACH * len(self.running)))
+        budget = min(budget, self.limits.max_batch_tokens - scheduled.n_tokens)
+        oldest, kept = reading[0], -(-budget // 2)
+        for sequence in sorted(reading, key=lambda s: s.unread):
+            kept = 0 if sequence is oldest else kept
+            self._skip(sequence, self._cached(sequence))  # what others have computed since it started
+            if count := min(budget - kept, sequence.unread):
+                scheduled.is_prefill = True
+                self._put(scheduled, sequence, count)
+                budget -= count
+
+    def _put(self, scheduled: Scheduled, sequence: Sequence, count: int) -> None:
+        """Each drafted token is a chunk of its own, so that the step stays one that can be replayed."""
+        step, start, stop = scheduled.step, sequence.computed, sequence.computed + count
+        pieces = [(start, sequence.tokens[start:stop])]
+        pieces += [(position, [token]) for position, token in enumerate(sequence.draft, stop)]
+        for position, tokens in pieces:
+            pages = sequence.pages[: pages_for(position + len(tokens))]
+            step.chunks.append(Chunk(tokens, position, pages, sequence.adapter.index))
+        for position in range(max(start, sequence.asked), stop + len(sequence.draft)):
+            step.rows.append(scheduled.n_tokens + position - start)
+            step.wanted.append(sequence.wanted(position))
+            scheduled.askers.append((sequence, position >= stop))
+        scheduled.n_tokens += count + len(sequence.draft)
+        scheduled.drafted += len(sequence.draft)
+        sequence.computed, sequence.asked = stop, max(sequence.asked, stop)
+        self._name_pages(sequence)
+
+    def _name_pages(self, sequence: Sequence) -> None:
+        while self.limits.prefix_cache and sequence.named < min(sequence.computed, sequence.settled) // PAGE:
+            self.pages.name(sequence.pages[sequence.named], sequence.page_name(sequence.named))
+            sequence.named += 1
+
+    def _cached(self, sequence: Sequence) -> list[int]:
+        """The pages that hold its next tokens already, up to the first whose logits it needs."""
+        found: list[int] = []
+        for index in range(sequence.computed // PAGE, min(sequence.asked, sequence.settled) // PAGE):
+            if (page := self.pages.find(sequence.page_name(index))) is None:
+                break
+            found.append(page)
+        return found
+
+    def _skip(self, sequence: Sequence, cached: list[int]) -> None:
+        if not cached:
+            return
+        first = sequence.computed // PAGE
+        replaced = slice(first, first + len(cached))
+        own, sequence.pages[replaced] = sequence.pages[replaced], map(self.pages.share, cached)
+        self.pages.give_back(own)
+        if not sequence.was_evicted:
+            skipped = max(0, replaced.stop * PAGE - max(sequence.computed, len(sequence.adapter.lead)))
+            sequence.cached_tokens += skipped
+            self.cached_tokens += skipped
+        sequence.computed, sequence.named = replaced.stop * PAGE, replaced.stop
+
     def _grow(self) -> None:
         """Give each sequence a page for its newest token. If there is none, the youngest goes back to wait."""
-        for sequence in self._running:  # only those that are yet to come are removed
+        for sequence in self.running:  # only those that are yet to come are removed
             while len(sequence.pages) < pages_for(len(sequence.tokens)):
-                if self._pages.free:
-                    sequence.pages.append(self._pages.take())
-                elif (youngest := self._running[-1]) is sequence:
+                if self.pages.free:
+                    sequence.pages.append(self.pages.take())
+                elif self.running[-1] is sequence:
                     return
                 else:
-                    self._evict(youngest)
-                    self._waiting.appendleft(youngest)
+                    self._evict_youngest()
 
-    def _admit(self) -> None:
-        while self._waiting and len(self._running) < self._max_seqs:
-            needed = pages_for(len(self._waiting[0].tokens))
-            # A spare page for each that runs, or the newcomer would soon be evicted again.
-            if needed + len(self._running) > self._pages.free:
-                return
-            self._running.append(self._waiting.popleft())
-            self._running[-1].pages = [self._pages.take() for _ in range(needed)]
+    def _evict_youngest(self) -> None:
+        youngest = self.running[-1]
+        self._release(youngest)
+        youngest.was_evicted = True
+        self.evicted.appendleft(youngest)
 
-    def _evict(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
-        self._pages.give_back(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+    def _release(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pages.give_back(sequence.pages)
+        sequence.pages, sequence.draft, sequence.computed, sequence.named = [], [], 0, 0
 
 
 def _is_decoding(sequence: Sequence) -> bool:
-    return len(sequence.prompt_ids) <= sequence.computed == len(sequence.tokens) - 1
-
-
-def _build(work: list[tuple[Sequence, int]]) -> Scheduled:
-    scheduled = Scheduled(Step([], [], []), [], not all(_is_decoding(sequence) for sequence, _ in work))
-    step, row = scheduled.step, 0
-    for sequence, count in work:
-        start, stop = sequence.computed, sequence.computed + count
-        step.chunks.append(Chunk(sequence.tokens[start:stop], start, sequence.pages[: pages_for(stop)]))
-        for position in range(max(start, sequence.asked), stop):
-            step.rows.append(row + position - start)
-            step.wanted.append(sequence.wanted(position))
-            scheduled.askers.append(sequence)
-        sequence.computed, sequence.asked = stop, max(sequence.asked, stop)
-        row += count
-    return scheduled
+    return sequence.prompt_end <= sequence.computed == sequence.asked == len(sequence.tokens) - 1

@@ -2,13 +2,21 @@
 
 import hashlib
 import math
+from array import array
+from collections import Counter
+from itertools import takewhile
 from typing import Any
 
+from launcher.engine.adapters import BASE, Adapter
+from launcher.engine.grammar import Grammar
 from launcher.rows.prompts import Tokenized
 from launcher.settings import Sampling
 from launcher.text.stream import TextStream
 from launcher.text.tokenizer import Tokenizer
+from models.cache import PAGE
 from parallel.step import Choice, Draw
+
+Likeliest = list[tuple[int, float]]  # tokens and their log-probabilities, best first
 
 
 def derive(*parts: int) -> int:
@@ -19,25 +27,53 @@ def derive(*parts: int) -> int:
 class Sequence:
     """The part that the scheduler sees. By itself it is a row that cannot be run."""
 
-    def __init__(self, id: Any, prompt_ids: list[int], error: str | None = None) -> None:
-        self.id, self.prompt_ids, self.error = id, prompt_ids, error
+    def __init__(self, id: Any, prompt_ids: list[int], error: str | None = None, adapter: Adapter = BASE) -> None:
+        self.id, self.prompt_ids, self.error, self.adapter = id, prompt_ids, error, adapter
+        self.prompt_end = len(adapter.lead) + len(prompt_ids)
         self.finished = True
-        self.tokens: list[int] = []  # those known so far that the model has to read
+        self.watched = False  # someone waits for each of its tokens
+        self.tokens: list[int] = []  # those known so far that the model has to read, the adapter's lead first
+        self.draft: list[int] = []  # a guess at the next ones, while a step checks it
         self.asked = 0  # positions before this need no logits, or have been asked for theirs
         self.computed = 0  # tokens in the cache, or on their way there
         self.pages: list[int] = []
-        self.logprobs: list[float] = []
+        self.named = 0  # pages that others have been offered
+        self.was_evicted = False
+        self.cached_tokens = 0  # of the prompt, which it did not have to compute
+        self._page_names: list[bytes] = []
+
+    @property
+    def unread(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def settled(self) -> int:
+        """How many of `tokens` will never change."""
+        return len(self.tokens)
+
+    def page_name(self, index: int) -> bytes:
+        """A digest of all that a full page's contents depend on. No one can find two prefixes with the same."""
+        names = self._page_names
+        while len(names) <= index:
+            before = names[-1] if names else self.adapter.index.to_bytes(32)
+            own = array("q", self.tokens[len(names) * PAGE : (len(names) + 1) * PAGE])
+            names.append(hashlib.sha256(before + own.tobytes()).digest())
+        return names[index]
+
+    def usable(self, draft: list[int]) -> list[int]:
+        """The start of `draft` that is worth checking."""
+        return []
 
     def wanted(self, position: int) -> int | Draw:
+        """Past the end of `tokens`, it takes `draft` to be right."""
         raise NotImplementedError
 
     def accept(self, choice: Choice) -> None:
         """Take the answer to the oldest `wanted` that has none yet."""
-        if math.isfinite(choice.logprob):
-            self.logprobs.append(choice.logprob)
-        else:
-            self.finished = True
-            self.error = "The model's logits are not finite. Try dtype=float32; if that fails too, the file is damaged."
+        raise NotImplementedError
+
+    def fail(self, error: str) -> None:
+        self.error, self.finished = error, True
 
     def row(self) -> dict[str, Any]:
         return Tokenized(self.id, self.prompt_ids, self.error).row(**self._results())
@@ -47,17 +83,18 @@ class Sequence:
 
 
 class Scoring(Sequence):
-    def __init__(self, id: Any, prompt_ids: list[int]) -> None:
-        super().__init__(id, prompt_ids)
-        self.tokens = prompt_ids[:-1]
-        self.finished = not self.tokens
+    def __init__(self, id: Any, prompt_ids: list[int], adapter: Adapter = BASE) -> None:
+        super().__init__(id, prompt_ids, adapter=adapter)
+        self.tokens, self.asked = [*adapter.lead, *prompt_ids[:-1]], len(adapter.lead)
+        self.finished = len(prompt_ids) < 2
+        self.logprobs: list[float] = []
 
     def wanted(self, position: int) -> int:
-        return self.prompt_ids[position + 1]
+        return self.prompt_ids[position + 1 - len(self.adapter.lead)]
 
     def accept(self, choice: Choice) -> None:
-        super().accept(choice)
-        self.finished |= len(self.logprobs) == len(self.tokens)
+        self.logprobs.append(choice.logprob)
+        self.finished = len(self.logprobs) == len(self.prompt_ids) - 1
 
     def _results(self) -> dict[str, Any]:
         # The cap keeps the result a finite number, which is all that JSON has.
@@ -67,36 +104,104 @@ class Scoring(Sequence):
 
 class Generation(Sequence):
     def __init__(
-        self, id: Any, prompt_ids: list[int], sampling: Sampling, seed: int, tokenizer: Tokenizer, context: int
+        self,
+        id: Any,
+        prompt_ids: list[int],
+        sampling: Sampling,
+        seed: int,
+        tokenizer: Tokenizer,
+        context: int,
+        adapter: Adapter = BASE,
+        top_logprobs: int = 0,
+        score_prompt: bool = False,
+        grammar: Grammar | None = None,
     ) -> None:
-        super().__init__(id, prompt_ids)
-        self.finished, self.tokens, self.asked = False, list(prompt_ids), len(prompt_ids) - 1
-        self.pieces: list[str] = []  # of the text, as they become safe to show
+        super().__init__(id, prompt_ids, adapter=adapter)
+        # These four have one entry for each new token.
+        self.token_ids: list[int] = []
+        self.pieces: list[str] = []  # the text that it made safe to show
+        self.logprobs: list[float] = []
+        self.top_logprobs: list[Likeliest] = []
+        # And these for each token of the prompt but the first, if it is scored.
+        self.prompt_logprobs: list[float] = []
+        self.prompt_top_logprobs: list[Likeliest] = []
         self.finish_reason: str | None = None
-        self._sampling, self._seed = sampling, seed
-        self._longest = min(context, len(prompt_ids) + sampling.max_tokens)
-        self._end_ids = frozenset() if sampling.ignore_eos else tokenizer.end_ids
+
+        self._sampling, self._seed, self._listed = sampling, seed, top_logprobs
+        self._room = min(context - self.prompt_end, sampling.max_tokens)
+        self._unscored = len(prompt_ids) - 1 if score_prompt else 0
+        self._end_ids = frozenset() if sampling.ignore_eos and grammar is None else tokenizer.end_ids
         self._text = TextStream(tokenizer, sampling.stop)
+        self._grammar = None if grammar is None else grammar.copy()
+        self._counts: Counter[int] = Counter()
+        self._seen = set(prompt_ids if sampling.repetition_penalty != 1 else ())
+
+        self.tokens = [*adapter.lead, *(prompt_ids if self._room else prompt_ids[:-1])]
+        self.finished, self.asked = False, self.prompt_end - 1 - self._unscored
+        self._end_if_full()
+
+    def usable(self, draft: list[int]) -> list[int]:
+        draft = list(takewhile(lambda token: token not in self._end_ids, draft[: self._room - 1]))
+        return draft if self._grammar is None else self._grammar.allowed_start(draft)
+
+    def plain_draw(self, position: int) -> Draw:
+        """Without what depends on the tokens so far."""
+        s = self._sampling
+        return Draw(derive(self._seed, position), s.temperature, s.top_k, s.top_p, s.min_p, self._listed)
 
     def wanted(self, position: int) -> Draw:
+        if position + 1 < self.prompt_end:
+            return Draw(listed=self._listed, given=self.prompt_ids[position + 1 - len(self.adapter.lead)])
+        sampling, draw = self._sampling, self.plain_draw(position)
+        drafted = self.draft[: position + 1 - len(self.tokens)]
+        if sampling.repetition_penalty != 1:
+            repeated = list(self._seen.union(self._counts, drafted))
+            draw = draw._replace(repetition_penalty=sampling.repetition_penalty, repeated=repeated)
+        if biases := self._biases(drafted):
+            draw = draw._replace(biased=list(biases), biases=list(biases.values()))
+        return draw if self._grammar is None else draw._replace(allowed=self._grammar.mask_after(drafted))
+
+    def _biases(self, drafted: list[int]) -> dict[int, float]:
         sampling = self._sampling
-        return Draw(derive(self._seed, position), sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p)
+        if not (sampling.presence_penalty or sampling.frequency_penalty):
+            return sampling.logit_bias
+        biases = dict(sampling.logit_bias)
+        for token, count in (self._counts + Counter(drafted) if drafted else self._counts).items():
+            biases[token] = biases.get(token, 0) - sampling.presence_penalty - sampling.frequency_penalty * count
+        return biases
 
     def accept(self, choice: Choice) -> None:
-        super().accept(choice)
-        if self.error is not None:
-            return
-        self.tokens.append(choice.token)
-        ended = choice.token in self._end_ids
-        if not ended:
-            self.pieces.append(self._text.push(choice.token))
-        if ended or self._text.stopped or len(self.tokens) == self._longest:
-            self.pieces.append(self._text.finish())
-            self.finished, self.finish_reason = True, "stop" if ended or self._text.stopped else "length"
+        token, likeliest = choice.token, [(token, logprob) for token, logprob in choice.likeliest]
+        if self._unscored:
+            self._unscored -= 1
+            self.prompt_logprobs.append(choice.logprob)
+            self.prompt_top_logprobs.append(likeliest)
+        elif self._grammar is not None and (error := self._grammar.advance(token)):
+            self.fail(error)
+        else:
+            self._room -= 1
+            self._counts[token] += 1
+            self.tokens.append(token)
+            self.token_ids.append(token)
+            self.logprobs.append(choice.logprob)
+            self.top_logprobs.append(likeliest)
+            self.pieces.append("" if token in self._end_ids else self._text.push(token))
+            if token in self._end_ids or self._text.stopped or (self._grammar is not None and self._grammar.is_over):
+                self._end("stop")
+        self._end_if_full()
+
+    def _end_if_full(self) -> None:
+        if not (self.finished or self._room or self._unscored):
+            self._end("length")
+
+    def _end(self, reason: str) -> None:
+        if self.pieces:
+            self.pieces[-1] += self._text.finish()
+        self.finish_reason, self.finished = "stop" if self._text.stopped else reason, True
 
     def _results(self) -> dict[str, Any]:
         return {
-            "token_ids": self.tokens[len(self.prompt_ids) :],
+            "token_ids": self.token_ids,
             "text": "".join(self.pieces),
             "logprobs": self.logprobs,
             "finish_reason": self.finish_reason,

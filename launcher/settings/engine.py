@@ -19,6 +19,12 @@ class Sampling:
     seed: int | None = key(None, "null takes a new one for each run")
     stop: list[str] = field(default_factory=list, metadata={"description": "texts that end a generation"})
     ignore_eos: bool = key(False, "carry on past an end token")
+    presence_penalty: float = key(0.0, "taken from the logit of each token already generated", ge=-2, le=2)
+    frequency_penalty: float = key(0.0, "the same, for each time that it was generated", ge=-2, le=2)
+    repetition_penalty: float = key(1.0, "shrinks the logits of tokens in the prompt or the answer", ge=0.01, le=100)
+    logit_bias: dict[int, float] = field(
+        default_factory=dict, metadata={"description": "added to the logits of token ids, from -100 to 100"}
+    )
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -28,6 +34,9 @@ class Sampling:
     def __post_init__(self) -> None:
         if "" in self.stop:
             raise UserError("sampling.stop holds an empty text, which would end every generation at once. Remove it.")
+        for token, bias in self.logit_bias.items():
+            if not -100 <= bias <= 100:
+                raise UserError(f"sampling.logit_bias gives token {token} a bias of {bias}. Use -100 to 100.")
 
 
 @dataclass(frozen=True)
@@ -36,3 +45,12 @@ class Limits:
     max_seqs: int = key(32, "sequences at once", ge=1, le=4096)
     context: int | None = key(None, "tokens a sequence; null is the model's, if the cache holds it", ge=2, le=1 << 30)
     cache_tokens: int | None = key(None, "size of the cache; null is max_seqs x context, if memory allows", ge=2)
+    cache_type: str = key("auto", "auto follows dtype; int8 holds nearly twice the tokens", pattern="^(auto|int8)$")
+    prefix_cache: bool = key(True, "do not compute again what an earlier prompt began with")
+    draft: str | None = key(None, "speculate: ngram, or a small model with the same vocabulary", min_length=1)
+    draft_tokens: int = key(7, "the most tokens that a sequence drafts for a step", ge=1, le=63)
+
+    @property
+    def decode_rows(self) -> int:
+        """The most tokens in a step that reads no prompt. Drafts take the rows that sequences leave free."""
+        return max(self.max_seqs, self.draft_tokens + 1 if self.draft else 0)

@@ -1,0 +1,29 @@
+"""Drafts with no model: what followed the last time that the sequence's latest tokens came up."""
+
+import sys
+from itertools import cycle, islice
+from weakref import WeakKeyDictionary
+
+from launcher.engine.sequences import Sequence
+
+_MATCHES = (16, 8, 4, 3, 2)  # tokens
+_TRUST = 2  # a draft is at most this many times as long as the match, less one token: wrong ones cost time
+
+
+class Lookup:
+    def __init__(self) -> None:
+        # One character for each token, because searching a string is fast and needs no index.
+        self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()
+
+    def __call__(self, sequences: list[Sequence], most: int) -> list[list[int]]:
+        return [self._draft(sequence, most) for sequence in sequences]
+
+    def _draft(self, sequence: Sequence, most: int) -> list[int]:
+        text, lead = self._texts.get(sequence, ""), len(sequence.adapter.lead)
+        text += "".join(chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :])
+        self._texts[sequence] = text
+        for length in _MATCHES:
+            if (found := text.rfind(text[-length:], lead, -1)) >= 0:
+                count, start = min(most, _TRUST * (length - 1)), found + length
+                return list(islice(cycle(sequence.tokens[start : start + count]), count))
+        return []
