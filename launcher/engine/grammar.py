@@ -1,6 +1,7 @@
 """Which tokens keep an answer inside a JSON schema. llguidance works that out on rank 0, from the file's vocabulary."""
 
 import json
+import re
 import textwrap
 import threading
 from typing import Any
@@ -103,4 +104,6 @@ class _Pieces:
 
 
 def _cause(matcher: LLMatcher) -> str:
-    return textwrap.shorten(matcher.get_error().partition("\n")[0], 300).rstrip(".") + "."
+    # llguidance quotes the grammar that we made, by line and column, which tells the schema's author nothing.
+    cause = re.sub(r"(?m)^at \d+\(\d+\): |^\s*(\d+ )?\|.*$|<non-verbose/>", "", matcher.get_error())
+    return textwrap.shorten(cause.replace("NoExtensionBias", "no text fits it"), 300).rstrip(".") + "."
