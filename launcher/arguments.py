@@ -12,6 +12,10 @@ from hydra.core.override_parser.types import Quote, QuotedString
 
 log = logging.getLogger(__name__)
 
+# These name folders of conf/ too, so Hydra would refuse a path. It does not take {file:PATH} for a preset.
+PRESET_OR_FILE = ("placement", "cluster")
+WRITTEN = ("output", "report", "trace")
+
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
 _TAKE_A_VALUE = {
     "--cfg",
@@ -48,11 +52,15 @@ def _rewrite(argument: str, sweep: bool) -> str:
     if key.startswith("metadata."):
         # Any key may be named, without Hydra's + for a new one.
         return f"++{key}={_text(value) if key.endswith('chat_template') else value}"
-    if sweep and key in ("model", "input"):
-        return f"{key}={','.join(map(_text, value.split(',')))}"
-    if sweep and key in ("output", "report"):
+    if key in (*PRESET_OR_FILE, "lora") and value.startswith(("[", "{")):
+        return f"{key}={_inert(value)}"
+    if key in (*PRESET_OR_FILE, "lora", "model", "input", "rollout.reward"):
+        items = value.split(",") if sweep else [value]
+        texts = [item if item == "null" and key not in ("model", "input") else _text(item) for item in items]
+        return f"{key}={','.join(f'{{file:{text}}}' if key in PRESET_OR_FILE else text for text in texts)}"
+    if sweep and key in WRITTEN:
         return f"{key}={_quoted(value)}"  # ${...} stays live, to give each job its own file
-    if key in ("prompt", "model", "input", "output", "report"):
+    if key in ("prompt", *WRITTEN):
         return f"{key}={_text(value)}"
     return argument
 

@@ -15,8 +15,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from launcher.arguments import protect
+from launcher.arguments import PRESET_OR_FILE, protect
 from launcher.settings import Config, leaves, unknown_key, validate
+from launcher.settings.server import default_sampling
 from models.errors import UserError
 
 _FOLDER = Path(__file__).resolve().parent.parent / "conf"
@@ -33,7 +34,7 @@ def for_each_job(job: Callable[[Config], int]) -> int:
     @hydra.main(config_path=str(_FOLDER), config_name="config", version_base="1.3")
     def run(composed: DictConfig) -> None:
         try:
-            statuses.append(job(validate(Config, cast(dict, OmegaConf.to_container(composed, resolve=True)))))
+            statuses.append(job(_frozen(composed)))
         except Exception as error:
             raise _PastHydra(error) from None
 
@@ -54,12 +55,24 @@ def for_each_job(job: Callable[[Config], int]) -> int:
     return max(statuses)
 
 
+def _frozen(composed: DictConfig) -> Config:
+    values = cast(dict, OmegaConf.to_container(composed, resolve=True))
+    for key in PRESET_OR_FILE:
+        if isinstance(values.get(key), dict) and values[key].keys() == {"file"}:
+            values[key] = values[key]["file"]
+    return validate(Config, values)
+
+
 def _register() -> None:
     # OmegaConf makes a frozen dataclass read-only, which would refuse every override.
     schema = OmegaConf.structured(Config)
     for node in (schema, *schema.values()):
         if OmegaConf.is_config(node):
             OmegaConf.set_readonly(node, None)
+    # These defaults depend on the task. Only here can they be told from the same value given by the user.
+    OmegaConf.register_new_resolver("by_task", lambda task, key: getattr(default_sampling(task), key), replace=True)
+    for key in ("max_tokens", "temperature"):
+        schema.sampling[key] = f"${{by_task:${{task}},{key}}}"
     ConfigStore.instance().store(name="schema", node=schema)
 
     def shown(value: object) -> str:

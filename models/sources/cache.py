@@ -21,8 +21,8 @@ def once(entry: str, request: str, fetch: Callable[[Path], list[Path]]) -> Path:
 
     The request is recorded only after `fetch` returns, and is answered from the record while its files exist.
     """
-    folder = Path(constants.HF_ASSETS_CACHE, "ggufrun", entry.replace("/", "--"), f"v{VERSION}").absolute()
-    record = folder / f"{request}.json"
+    record = _record(entry, request)
+    folder = record.parent
     try:
         if files := _recorded(record):
             return files[0]
@@ -34,6 +34,19 @@ def once(entry: str, request: str, fetch: Callable[[Path], list[Path]]) -> Path:
             return files[0]
     except OSError as error:
         raise cache_error(constants.HF_ASSETS_CACHE, error) from error
+
+
+def recorded(entry: str, request: str) -> Path | None:
+    """What `once` would give without any work."""
+    try:
+        return next(iter(_recorded(_record(entry, request))), None)
+    except OSError as error:
+        raise cache_error(constants.HF_ASSETS_CACHE, error) from error
+
+
+def _record(entry: str, request: str) -> Path:
+    folder = Path(constants.HF_ASSETS_CACHE, "ggufrun", entry.replace("/", "--"), f"v{VERSION}")
+    return folder.absolute() / f"{request}.json"
 
 
 def cache_error(cache: str, error: Exception) -> UserError:

@@ -18,7 +18,7 @@ _HUB_SPEC = re.compile(rf"hf:(?P<repo>{_NAME}/{_NAME})(?::(?P<tag>{_NAME}))?", r
 def locate(spec: str) -> Path:
     """A GGUF file, or one part of a split set. Links are left as they are, since parts are found by name."""
     if spec.startswith("hf:"):
-        return hub.model_file(*_repo_and_tag(spec))
+        return hub.model_file(*repo_and_tag(spec))
     with _local(spec) as path:
         return folder.model_file(path) if path.is_dir() else path
 
@@ -26,7 +26,7 @@ def locate(spec: str) -> Path:
 def locate_safetensors(spec: str) -> tuple[Path, str | None]:
     """A folder to convert, and the spec's :QUANT if it has one."""
     if spec.startswith("hf:"):
-        repo, tag = _repo_and_tag(spec)
+        repo, tag = repo_and_tag(spec)
         quant = checked_quant(tag) if tag else None
         return hub.safetensors_folder(repo), quant
     with _local(spec) as path:
@@ -38,7 +38,7 @@ def locate_safetensors(spec: str) -> tuple[Path, str | None]:
         return path, None
 
 
-def _repo_and_tag(spec: str) -> tuple[str, str | None]:
+def repo_and_tag(spec: str) -> tuple[str, str | None]:
     match = _HUB_SPEC.fullmatch(spec)
     if not match or "--" in match["repo"] or ".." in spec:
         raise UserError(f"model={spec} does not name a repository. Write hf:org/repo or hf:org/repo:QUANT.")
