@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 from gguf import TokenType
 
@@ -49,6 +49,17 @@ class Specials:
             yield text[done:]
 
 
+class WithOwnEnd(str):
+    """A user's text, followed by one of ours whose control tokens count."""
+
+    own: str
+
+    def __new__(cls, said: str, own: str) -> Self:
+        text = super().__new__(cls, said + own)
+        text.own = own
+        return text
+
+
 class Mask:
     """Hides control spellings by swapping their first character for a stand-in that is not among those `in_use`.
 
@@ -69,6 +80,8 @@ class Mask:
             return {self.apply(key): self.apply(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
             return [self.apply(item) for item in value]
+        if isinstance(value, WithOwnEnd):
+            return self._hide(value.removesuffix(value.own)) + value.own
         return self._hide(value) if isinstance(value, str) else value
 
     def undo(self, text: str) -> str:

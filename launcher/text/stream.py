@@ -6,6 +6,12 @@ from collections.abc import Sequence
 from launcher.text.tokenizer import Tokenizer
 
 
+def unfinished(text: str, strings: Sequence[str]) -> int:
+    """The first place from which `text` may turn out to be one of `strings`, or else its end."""
+    starts = range(max(0, len(text) - max(map(len, strings), default=0)), len(text))
+    return next((start for start in starts if any(string.startswith(text[start:]) for string in strings)), len(text))
+
+
 class TextStream:
     """Holds back a partial UTF-8 character, and whatever may turn out to be the start of a stop string."""
 
@@ -33,8 +39,6 @@ class TextStream:
         if found := [start for string in self._stop if (start := text.find(string)) >= 0]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        safe = 0
-        while safe < len(text) and not any(string.startswith(text[safe:]) for string in self._stop):
-            safe += 1
+        safe = unfinished(text, self._stop)
         self._held = text[safe:]
         return text[:safe]

@@ -49,6 +49,7 @@ class Tokenizer:
 
         self.vocab_size: int = len(vocabulary.tokens)
         self.end_ids: frozenset[int] = vocabulary.end_ids
+        self.adds_bos: bool = bool(self._start)
         self.has_chat_template: bool = self._template.in_file
         self.chat_template: str = self._template.source
 

@@ -1,0 +1,67 @@
+"""What /metrics shows."""
+
+import time
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from launcher.engine.loop import Loop
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_CLIENT_WENT = 499  # nginx's status for it
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.open_requests = Gauge("ggufrun_open_requests", "Requests with a place in the queue", registry=registry)
+        self.prompt_tokens = Counter("ggufrun_prompt_tokens", "Prompt tokens, for each choice", registry=registry)
+        self.generated_tokens = Counter("ggufrun_generated_tokens", "Tokens generated", registry=registry)
+        self.first_token = Histogram(
+            "ggufrun_first_token_seconds", "From a request to its first token", registry=registry, buckets=_SECONDS
+        )
+        self._requests = Counter("ggufrun_requests", "Requests ended", ["route", "status"], registry=registry)
+        self._seconds = Histogram(
+            "ggufrun_request_seconds", "From a request to its end", ["route"], registry=registry, buckets=_SECONDS
+        )
+
+    def watch(self, loop: Loop) -> None:
+        self.registry.register(_Engine(loop))
+
+    def counting(self, app: ASGIApp) -> ASGIApp:
+        async def counted(scope: Scope, receive: Receive, send: Send) -> None:
+            start, status, ended = time.perf_counter(), 0, False
+
+            async def noting(message: Message) -> None:
+                nonlocal status, ended
+                status = message.get("status", status)
+                ended = message["type"] == "http.response.body" and not message.get("more_body")
+                await send(message)
+
+            try:
+                await app(scope, receive, noting)
+            finally:
+                route = getattr(scope.get("route"), "path", "other")  # a client's own paths would add labels for ever
+                self._requests.labels(route, status if ended else _CLIENT_WENT).inc()
+                self._seconds.labels(route).observe(time.perf_counter() - start)
+
+        return counted
+
+
+class _Engine(Collector):
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+
+    def collect(self) -> Iterator[Metric]:
+        counts = self._loop.counts()
+        yield GaugeMetricFamily("ggufrun_cache_pages", "Pages of the cache", counts.pages)
+        yield GaugeMetricFamily("ggufrun_cache_pages_used", "Pages that running sequences hold", counts.pages_used)
+        yield GaugeMetricFamily("ggufrun_running_sequences", "Sequences in the batch", counts.running)
+        yield GaugeMetricFamily("ggufrun_waiting_sequences", "Sequences that wait for room", counts.waiting)
+        yield CounterMetricFamily("ggufrun_cached_tokens", "Prompt tokens found in the cache", counts.cached_tokens)
+        yield CounterMetricFamily("ggufrun_drafted_tokens", "Tokens guessed by speculation", counts.drafted)
+        yield CounterMetricFamily("ggufrun_accepted_tokens", "Guessed tokens that were right", counts.accepted)

@@ -1,0 +1,143 @@
+"""Between the event loop, which reads and writes HTTP, and the one thread that steps the engine.
+
+That thread never waits for a client. It notes after each step how far a request has come, and the event loop reads the
+generations' lists, which only grow, up to there. So a slow reader holds no page, and no backlog builds up for it.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from launcher.engine.loop import Loop
+from launcher.engine.sequences import Generation
+from launcher.server.errors import ApiError
+from launcher.server.metrics import Metrics
+
+_TICK_S = 0.2  # how soon an idle engine sees that it is to stop
+
+
+class Mark(NamedTuple):
+    """How far a generation has come."""
+
+    tokens: int = 0
+    finished: bool = False
+
+
+class Job:
+    """One request's generations."""
+
+    def __init__(self, size: int, stream: bool) -> None:
+        self.size, self.stream, self.arrived = size, stream, time.perf_counter()
+        self.generations: list[Generation] = []
+        self.marks = [Mark()] * size
+        self.error: ApiError | None = None
+        self.changed, self.event_loop = asyncio.Event(), asyncio.get_running_loop()
+
+    @property
+    def done(self) -> bool:
+        return self.error is not None or all(mark.finished for mark in self.marks)
+
+
+class Worker:
+    def __init__(self, metrics: Metrics) -> None:
+        self.capacity = 0  # sequences, running and waiting
+        self._metrics = metrics
+        self._open: set[Job] = set()  # the event loop's
+        self._running: set[Job] = set()  # the engine's
+        self._inbox: SimpleQueue[tuple[Callable[[Loop, Job], None], Job]] = SimpleQueue()
+        self._refusal: str | None = None
+        metrics.open_requests.set_function(lambda: len(self._open))
+
+    # On the event loop.
+
+    def check(self) -> None:
+        if self._refusal is not None:
+            raise ApiError(503, self._refusal)
+
+    @contextmanager
+    def admit(self, size: int, stream: bool) -> Iterator[Job]:
+        """A place in the queue. Leaving the block frees all that the job holds."""
+        if sum(job.size for job in self._open) >= self.capacity:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
+        self._open.add(job := Job(size, stream))
+        try:
+            self.check()  # only now, so that `close` cannot miss the job
+            yield job
+        finally:
+            self._open.remove(job)
+            self._inbox.put((self._remove, job))
+
+    def submit(self, job: Job, generations: list[Generation]) -> None:
+        job.generations = generations
+        self._inbox.put((self._add, job))
+
+    # On any thread.
+
+    def drain(self) -> None:
+        self._refusal = self._refusal or "The server is shutting down."
+
+    def close(self, message: str) -> None:
+        """Fail what is not done."""
+        self._refusal = self._refusal or message
+        unfinished = [job for job in list(self._open) if not job.done]
+        for job in unfinished:
+            job.error = ApiError(503, message)
+        _wake(unfinished)
+
+    # On the engine's thread.
+
+    @property
+    def drained(self) -> bool:
+        return self._refusal is not None and all(job.done for job in list(self._open))
+
+    def turn(self, loop: Loop) -> None:
+        """Take in what has come, or wait a little for something, and make one step."""
+        with suppress(Empty):
+            action, job = self._inbox.get(block=not loop.busy, timeout=_TICK_S)
+            action(loop, job)
+        for _ in range(self._inbox.qsize()):
+            action, job = self._inbox.get()
+            action(loop, job)
+        if loop.busy:
+            loop.step()
+        _wake([job for job in list(self._running) if self._note(loop, job) and (job.stream or job.done)])
+
+    def _add(self, loop: Loop, job: Job) -> None:
+        self._running.add(job)
+        self._metrics.prompt_tokens.inc(sum(len(generation.prompt_ids) for generation in job.generations))
+        for generation in job.generations:
+            loop.add(generation, watched=job.stream)
+
+    def _remove(self, loop: Loop, job: Job) -> None:
+        if job in self._running:
+            self._running.remove(job)
+            for generation in job.generations:
+                loop.remove(generation)
+
+    def _note(self, loop: Loop, job: Job) -> bool:
+        """Whether there is anything new."""
+        marks = [Mark(len(generation.token_ids), generation.finished) for generation in job.generations]
+        if marks == job.marks:
+            return False
+        before = sum(mark.tokens for mark in job.marks)
+        self._metrics.generated_tokens.inc(sum(mark.tokens for mark in marks) - before)
+        if not before and any(mark.tokens for mark in marks):
+            self._metrics.first_token.observe(time.perf_counter() - job.arrived)
+        if error := next((g.error for g in job.generations if g.error), None):
+            job.error = ApiError(500, error)
+        job.marks = marks
+        if job.done:
+            self._remove(loop, job)
+        return True
+
+
+def _wake(jobs: list[Job]) -> None:
+    def wake() -> None:
+        for job in jobs:
+            job.changed.set()
+
+    if jobs:
+        jobs[0].event_loop.call_soon_threadsafe(wake)

@@ -1,0 +1,148 @@
+"""A conversation in the terminal. Answers go to standard output; reasoning, speed and notices to standard error."""
+
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.output import create_output
+from rich.console import Console
+
+from launcher.engine.runtime import Runtime
+from launcher.engine.sequences import Generation, derive
+from launcher.settings import Config, Sampling
+from launcher.tasks.live import held_interrupt, refuse_keys
+from launcher.tasks.paths import Paths
+from launcher.text.answer import AnswerReader, Parts
+from launcher.text.dialect import Dialect, Message
+from models.errors import BadModelFile, UserError
+
+_HELP = "/system TEXT sets the system message, /clear forgets the conversation, /exit or Ctrl-D ends it."
+# A terminal would obey these.
+_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("\t")})
+
+
+def run(config: Config) -> int:
+    refuse_keys(config, "input", "output")
+    paths = Paths(config)
+    with closing(Runtime(config)) as runtime:
+        chat = _Chat(runtime, config.sampling)
+        if sys.stdin.isatty():
+            chat.note(f"{_HELP} Ctrl-C stops an answer.")
+        if config.prompt is not None:
+            chat.ask(config.prompt)
+        for line in filter(None, map(str.strip, _typed() if sys.stdin.isatty() else _piped())):
+            if line in ("/exit", "/quit"):
+                break
+            chat.obey(line)
+        paths.write_report(runtime.report())
+    return int(chat.failed and not sys.stdin.isatty())
+
+
+def _typed() -> Iterator[str]:
+    session: PromptSession[str] = PromptSession("> ", output=create_output(sys.stderr))
+    while True:
+        try:
+            yield session.prompt()
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not session.default_buffer.text:  # else it only drops the line
+                raise
+
+
+def _piped() -> Iterator[str]:
+    return (line.decode("utf-8-sig", errors="surrogateescape") for line in sys.stdin.buffer)
+
+
+class _Chat:
+    def __init__(self, runtime: Runtime, sampling: Sampling) -> None:
+        self._runtime, self._sampling, self._dialect = runtime, sampling, Dialect(runtime.tokenizer)
+        self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        self._system: list[Message] = []
+        self._turns: list[Message] = []
+        self._answers, self._in_reasoning = 0, False
+        self._console = Console(stderr=True, style="dim", markup=False, emoji=False, highlight=False, soft_wrap=True)
+        self.failed = False
+
+    def note(self, text: str, end: str = "\n") -> None:
+        self._console.print(text.translate(_CONTROLS), end=end)
+
+    def obey(self, line: str) -> None:
+        match line.split(maxsplit=1):
+            case ["/help"]:
+                self.note(_HELP)
+            case ["/clear"]:
+                self._turns = []
+            case ["/system", *text]:
+                self._system = [{"role": "system", "content": content} for content in text]
+            case [word] if word[0] == "/" and word[1:].isalpha():
+                self.note(f"{word} is not a command. {_HELP}")
+            case _:
+                self.ask(line)
+
+    def ask(self, text: str) -> None:
+        try:
+            turns, ids = self._fitted([*self._turns, {"role": "user", "content": text}])
+            seed = derive(self._seed, self._answers, 0, 0)
+            answer = self._answer(self._runtime.generation(0, ids, self._sampling, seed, adapter=self._runtime.adapter))
+        except BadModelFile:
+            raise
+        except UserError as error:
+            self.note(f"error: {error}")
+            self.failed = True
+            return
+        if forgotten := (len(self._turns) + 1 - len(turns)) // 2:
+            self.note(f"The context is full, so the oldest {forgotten} of the exchanges are forgotten.")
+        self._turns = [*turns, {"role": "assistant", "content": answer}]
+        self._answers += 1
+
+    def _fitted(self, turns: list[Message]) -> tuple[list[Message], list[int]]:
+        """The latest turns that leave room for an answer, and their prompt."""
+        context = self._runtime.context
+        most = context - min(self._sampling.max_tokens, context // 4)
+        while len(ids := self._dialect.prompt(self._system + turns, [], {})) > most and len(turns) > 1:
+            turns = turns[2:]
+        return turns, ids
+
+    def _answer(self, generation: Generation) -> str:
+        reader, content = AnswerReader(self._dialect.thinking(generation.prompt_ids)), ""
+        loop, start = self._runtime.loop, time.perf_counter()
+        first, early, shown = start, 0, 0
+        loop.add(generation)
+        with held_interrupt() as interrupted:
+            while not generation.finished:
+                loop.step()
+                if interrupted():
+                    loop.remove(generation)
+                if not early:
+                    first, early = time.perf_counter(), len(generation.token_ids)
+                parts = reader.push("".join(generation.pieces[shown:]), last=generation.finished)
+                shown, content = len(generation.pieces), content + parts.content
+                self._show(parts, generation.finished)
+        print(flush=True)
+        if generation.error is not None:
+            raise UserError(generation.error)
+        self.note(_speed(generation, first - start, shown - early, time.perf_counter() - first))
+        return content
+
+    def _show(self, parts: Parts, last: bool) -> None:
+        if parts.reasoning:
+            self.note(parts.reasoning, end="")
+            self._in_reasoning = True
+        if self._in_reasoning and (parts.content or last):
+            self.note("\n")
+            self._in_reasoning = False
+        print(parts.content.translate(_CONTROLS) if sys.stdout.isatty() else parts.content, end="", flush=True)
+
+
+def _speed(generation: Generation, first_s: float, later: int, later_s: float) -> str:
+    """The time to the first token is the prompt's, and the rate is that of the tokens after it."""
+    rate = later / later_s if later else len(generation.token_ids) / first_s
+    ending = {"length": "; cut off at sampling.max_tokens or the context's end", None: "; stopped"}
+    return (
+        f"[{len(generation.token_ids)} tokens, {rate:.1f} tokens/s; prompt of {len(generation.prompt_ids)} "
+        f"({generation.cached_tokens} cached) in {first_s:.2f} s{ending.get(generation.finish_reason, '')}]"
+    )

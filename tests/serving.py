@@ -1,0 +1,91 @@
+"""A server to test against: started as users do, or inside this process."""
+
+import re
+import subprocess
+import threading
+import time
+from contextlib import closing, contextmanager, suppress
+
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from launcher.engine.runtime import Runtime
+from launcher.server.app import Routes
+from launcher.server.listener import Listener
+from launcher.server.metrics import Metrics
+from launcher.server.model import Model
+from launcher.server.worker import Worker
+from launcher.settings import Config, validate
+
+
+class Endpoint:
+    def __init__(self, url, key=None):
+        self.url = url
+        self.client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0, timeout=120)
+        self.root = self.client.with_options(base_url=url)
+
+    def post(self, path, **body):
+        return self.root.post(path, body=body, cast_to=object)
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.root.get("/metrics", cast_to=str))
+        return sum(s.value for family in families for s in family.samples if s.name == f"ggufrun_{name}")
+
+    def wait_for(self, **metrics):
+        deadline = time.monotonic() + 60
+        while (seen := {name: self.metric(name) for name in metrics}) != metrics:
+            assert time.monotonic() < deadline, seen
+            time.sleep(0.05)
+
+
+@contextmanager
+def started(*command):
+    """Gives an `Endpoint` with its `process`, whose standard error is yet to be read."""
+    arguments = [*map(str, command), "task=serve", "server.port=0", "threads=1", "device=cpu"]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        family = [psutil.Process(process.pid)]
+        try:
+            said = ""
+            while not (ready := re.search(r"Serving .* at (\S+)/v1", said)):
+                line = process.stderr.readline()
+                assert line, said
+                said += line
+            family += family[0].children(recursive=True)
+            endpoint = Endpoint(ready[1])
+            endpoint.process, endpoint.family = process, family
+            yield endpoint
+        finally:
+            for member in family:
+                with suppress(psutil.NoSuchProcess):
+                    member.kill()
+
+
+@contextmanager
+def in_process(model, key=None, **settings):
+    """The engine steps only while the endpoint's `stepping` is set, so that a test can hold requests where they are."""
+    config = validate(Config, {"model": str(model), "threads": 1, "device": "cpu", "server": {"port": 0}, **settings})
+    metrics, stepping = Metrics(), threading.Event()
+    worker = Worker(metrics)
+    routes = Routes(worker, metrics, key)
+    with closing(Runtime(config)) as runtime, closing(Listener(config.server)) as listener:
+        worker.capacity, routes.model = config.engine.max_seqs + config.server.max_queue, Model(runtime, config)
+        metrics.watch(runtime.loop)
+        step = runtime.loop.step
+        runtime.loop.step = lambda: step() if stepping.wait(0.02) else []
+
+        def work():
+            while not worker.drained:
+                worker.turn(runtime.loop)
+
+        engine = threading.Thread(target=work)
+        with listener.serving(routes.app()):
+            stepping.set()
+            engine.start()
+            endpoint = Endpoint(listener.url, key)
+            endpoint.stepping, endpoint.step, endpoint.worker = stepping, step, worker
+            try:
+                yield endpoint
+            finally:
+                worker.close("The test is over.")
+                engine.join()
