@@ -1,9 +1,11 @@
 """The Python API. Keyword arguments are the command line's keys, with a dict for each group."""
 
+import math
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from launcher.rows.prompts import Prompt, prompts_from
@@ -12,6 +14,7 @@ from models.errors import UserError
 
 if TYPE_CHECKING:
     from launcher.engine.runtime import Runtime
+    from launcher.training.hybrid import Hybrid
 
 Row = dict[str, Any]
 Prompts = str | Row | Iterable[str | Row]
@@ -37,32 +40,75 @@ class Engine:
             raise UserError(f"{misplaced[0]}= belongs to the command line. Use the engine's methods instead.")
         self._config = validate(Config, {"model": os.fspath(model), **settings})
         self._loaded: Runtime | None = Runtime(self._config)
+        self._hybrid: Hybrid | None = None
         self._close = weakref.finalize(self, self._loaded.close)
 
     def generate(self, prompts: Prompts, **sampling: Any) -> list[Row]:
         """`sampling` changes the engine's `sampling` keys for this call."""
-        runtime = self._runtime()
-        return list(runtime.rows(runtime.generations(self._prompts(prompts), self._sampling(sampling))))
+        runtime, steps = self.eval()._runtime(), self._hybrid.steps if self._hybrid else 0
+        return list(
+            runtime.rows(runtime.generations(self._prompts(prompts), self._sampling(sampling), iteration=steps))
+        )
 
     def stream(self, prompt: str | Row, **sampling: Any) -> Iterator[str]:
         """One prompt's text, as it is made."""
-        for piece in self._runtime().stream(next(self._prompts([prompt])), self._sampling(sampling)):
+        for piece in self.eval()._runtime().stream(next(self._prompts([prompt])), self._sampling(sampling)):
             yield piece
-            self._runtime()
+            self.eval()
 
     def score(self, prompts: Prompts) -> list[Row]:
-        runtime = self._runtime()
+        runtime = self.eval()._runtime()
         return list(runtime.rows(runtime.scorings(self._prompts(prompts))))
 
     def tokenize(self, prompts: Prompts) -> list[Row]:
         return [result.row() for result in self._runtime().tokenized(self._prompts(prompts))]
+
+    def train(self) -> Self:
+        """Release the cache, to take steps. The first call makes an adapter, unless `lora` gave one to go on with."""
+        self._training().train()
+        return self
+
+    def eval(self) -> Self:
+        """Take the cache back, to generate with the adapter as it now is. Whatever generates calls this itself."""
+        self._runtime()
+        if self._hybrid is not None:
+            self._hybrid.eval()
+        return self
+
+    def step(self, rows: Prompts, advantages: Sequence[float] | None = None) -> Row:
+        """One optimizer step on training rows, or on the rows that `generate` gave. Gives its figures.
+
+        With an advantage for each row it is GRPO's step, at the engine's `sampling.temperature` and `rollout.kl`.
+        """
+        from launcher.training.examples import by_answer, by_token
+        from parallel.training.messages import Objective
+
+        hybrid, config = self._training(), self._config
+        encoded = hybrid.encoder.encode([rows] if isinstance(rows, str | dict) else rows)
+        if advantages is None:
+            return hybrid.step(by_token(encoded))
+        advantages = [float(advantage) for advantage in advantages]
+        if len(advantages) != len(encoded) or not all(map(math.isfinite, advantages)):
+            raise UserError(f"The advantages do not fit the rows. Give a finite number for each of the {len(encoded)}.")
+        return hybrid.step(
+            by_answer(encoded, advantages), Objective(config.sampling.temperature or 1.0, config.rollout.kl)
+        )
+
+    def save(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Write the adapter as a PEFT folder that also holds adapter.gguf."""
+        from launcher.training.folder import make_folder, writing
+
+        hybrid, path = self._training(), Path(folder).expanduser()
+        make_folder(path, overwrite)
+        with writing(path):
+            hybrid.save(path)
 
     def report(self) -> dict[str, Any]:
         """What `report=` writes, for all the calls so far."""
         return self._runtime().report()
 
     def close(self) -> None:
-        self._loaded = None
+        self._loaded = self._hybrid = None
         self._close()
 
     def __enter__(self) -> Self:
@@ -75,6 +121,13 @@ class Engine:
         if self._loaded is None:
             raise UserError("This engine is closed. Make a new one.")
         return self._loaded
+
+    def _training(self) -> "Hybrid":
+        from launcher.training.hybrid import Hybrid
+
+        runtime = self._runtime()
+        self._hybrid = self._hybrid or Hybrid(runtime, self._config.finetune)
+        return self._hybrid
 
     def _prompts(self, prompts: Prompts) -> Iterator[Prompt]:
         rows = [prompts] if isinstance(prompts, str | dict) else prompts

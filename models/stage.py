@@ -92,16 +92,16 @@ class Stage(nn.Module):
         rows: list[int] | None = None,
     ) -> Tensor:
         """[T, E], or None on the first stage -> [T, E], or only `rows` of it."""
-        run = self.begin(batch, kernels, all_reduce)
+        if rows is not None and self.selection.in_use:  # side paths go by a token's place in the whole batch
+            return self.forward(hidden, batch, cache, kernels, all_reduce)[rows]
+        run = self.begin(batch, kernels, all_reduce, None if rows is None else len(rows))
         x = hidden if self.embedding is None else self.embedding(run)
         *earlier, last = self.blocks
         for block, layer_cache in zip(earlier, cache[:-1], strict=True):
             x = block(x, run, layer_cache, None)
-        if rows is not None and self.selection.in_use:  # side paths go by a token's place in the whole batch
-            return last(x, run, cache[-1], None)[rows]
         return last(x, run, cache[-1], rows)
 
-    def begin(self, batch: Batch, kernels: Kernels, all_reduce: AllReduce) -> Pass:
-        kernels.begin(batch)
+    def begin(self, batch: Batch, kernels: Kernels, all_reduce: AllReduce, rows: int | None = None) -> Pass:
+        kernels.begin(batch, rows)
         self.selection.adapters = batch.adapters
         return Pass(kernels, batch, self.rope(batch.positions, kernels), all_reduce)

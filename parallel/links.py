@@ -1,6 +1,7 @@
 """A rank's data paths: NCCL on CUDA, gloo on CPU. Messages have no tags, so only their order pairs them."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,9 +18,11 @@ class Links:
 
     def __init__(self, mapping: Mapping, rank: int, device: torch.device, stopwatch: Stopwatch) -> None:
         self.previous, self.next = mapping.previous(rank), mapping.next(rank)
-        self._tp_size, self._device, self._stopwatch = mapping.tp_size, device, stopwatch
+        self.tp_size, self.device = mapping.tp_size, device
+        self._mapping, self._rank, self._stopwatch = mapping, rank, stopwatch
+        self._back = self._copies = None
         self._pipe = self._group(range(mapping.world_size)) if mapping.pp_size > 1 else None
-        self._stage = list(map(self._group, mapping.tp_groups))[rank // self._tp_size] if self._tp_size > 1 else None
+        self._stage = list(map(self._group, mapping.tp_groups))[rank // self.tp_size] if self.tp_size > 1 else None
         self._inbound = torch.get_device_module(device).Stream()
 
         # NCCL connects, and takes its memory, at first use. That must precede sizing the cache and any capture.
@@ -29,9 +32,23 @@ class Links:
         if self.next is not None:
             wait([self.post(torch.zeros(1, 1, device=device))])
 
-    def _group(self, ranks: range) -> Any:
+    def open_for_training(self) -> None:
+        """Gradients go back on a group of their own: on one, two ranks that send to each other would both wait."""
+        mapping = self._mapping
+        if mapping.pp_size > 1:
+            self._back = self._group(range(mapping.world_size))
+            if self.next is not None:
+                self.receive(1, 1, backward=True)
+            if self.previous is not None:
+                wait([self.post(torch.zeros(1, 1, device=self.device), backward=True)])
+        if mapping.dp_size > 1:
+            ranks = range(mapping.world_size)
+            copies = ([rank for rank in ranks if mapping.stage(rank) == stage] for stage in range(mapping.pp_size))
+            self._copies = list(map(self._group, copies))[mapping.stage(self._rank)]
+
+    def _group(self, ranks: Sequence[int]) -> Any:
         with talking_to("another rank"):
-            if self._device.type == "cpu":
+            if self.device.type == "cpu":
                 return dist.new_group(list(ranks), PATIENCE, "gloo")
             # Registering a graph's buffers makes ranks wait for each other inside a capture, which one may have left.
             os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
@@ -39,10 +56,10 @@ class Links:
             return dist.new_group(list(ranks), backend="nccl")
 
     def close(self, orderly: bool) -> None:
-        for group in (self._pipe, self._stage):
+        for group in (self._pipe, self._stage, self._back, self._copies):
             if group is not None and orderly:
                 dist.destroy_process_group(group)
-            elif group is not None and self._device.type == "cuda":
+            elif group is not None and self.device.type == "cuda":
                 group.abort()  # destroying would wait for transfers that may never end
 
     def all_reduce(self, x: Tensor) -> None:
@@ -50,29 +67,37 @@ class Links:
         with talking_to("a rank of this stage"), self._stopwatch.paused():
             dist.all_reduce(x, group=self._stage)
 
+    def sum_copies(self, x: Tensor) -> None:
+        """In place, over the ranks of this stage in all the replicas."""
+        if (group := self._copies or self._stage) is not None and x.numel():
+            with talking_to("a rank with the same layers"):
+                dist.all_reduce(x, group=group)
+
     def all_gather(self, x: Tensor) -> Tensor:
-        if self._tp_size == 1:
+        if self.tp_size == 1:
             return x[None]
-        out = x.new_empty(self._tp_size, *x.shape)
+        out = x.new_empty(self.tp_size, *x.shape)
         with talking_to("a rank of this stage"), self._stopwatch.paused():
             dist.all_gather(list(out), x.contiguous(), group=self._stage)
         return out
 
-    def receive(self, tokens: int, width: int) -> Tensor:
+    def receive(self, tokens: int, width: int, backward: bool = False) -> Tensor:
+        peer, group = (self.next, self._back) if backward else (self.previous, self._pipe)
         # NCCL starts a transfer after all that is queued on the current stream: here nothing, not the previous step.
-        with talking_to(f"rank {self.previous}"):
-            with torch.get_device_module(self._device).stream(self._inbound):
-                hidden = torch.empty(tokens, width, device=self._device)
-                work = dist.irecv(hidden, self.previous, group=self._pipe)
+        with talking_to(f"rank {peer}"):
+            with torch.get_device_module(self.device).stream(self._inbound):
+                hidden = torch.empty(tokens, width, device=self.device)
+                work = dist.irecv(hidden, peer, group=group)
             assert work is not None
             work.wait()
         if hidden.is_cuda:
             hidden.record_stream(torch.cuda.current_stream())
         return hidden
 
-    def post(self, hidden: Tensor) -> dist.Work:
+    def post(self, hidden: Tensor, backward: bool = False) -> dist.Work:
         """Start sending. The next step does not wait for it."""
-        with talking_to(f"rank {self.next}"):
-            work = dist.isend(hidden, self.next, group=self._pipe)
+        peer, group = (self.previous, self._back) if backward else (self.next, self._pipe)
+        with talking_to(f"rank {peer}"):
+            work = dist.isend(hidden, peer, group=group)
         assert work is not None
         return work

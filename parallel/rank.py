@@ -22,6 +22,7 @@ from parallel.place import Place
 from parallel.sampler import choose_from
 from parallel.step import Choice, Step
 from parallel.stopwatch import Stopwatch
+from parallel.training.trainer import Trainer
 from parallel.world import wait
 
 
@@ -29,7 +30,18 @@ class Rank:
     """Every rank is made, then told to `connect`, to `start`, to `run` steps and to `stop`, all in the same order."""
 
     # What rank 0 may ask.
-    CALLS = ("connect", "start", "record", "stop_recording", "figures", "spans", "ceilings", "inspect")
+    CALLS = (
+        "connect",
+        "start",
+        "record",
+        "stop_recording",
+        "figures",
+        "spans",
+        "ceilings",
+        "inspect",
+        "release",
+        "train",
+    )
 
     def __init__(self, job: Job, family: Family, place: Place) -> None:
         self.job, self.family, self.place, self.mapping = job, family, place, job.mapping
@@ -41,6 +53,8 @@ class Rank:
         self._links: Links | None = None
         self._runner: Runner | None = None
         self._inspector: Inspector | None = None
+        self._trainer: Trainer | None = None
+        self._started = 0.0
 
     def connect(self) -> dict[str, Any]:
         """Gives the most pages that this rank has room for, and its fallbacks."""
@@ -59,7 +73,7 @@ class Rank:
         assert self._links is not None
         parts = self.holding, self._runner, self._links, self._all_reduce, self._stopwatch
         self._inspector = Inspector(self.job, self.family, self.place.rank, *parts)
-        self._started = time.perf_counter()
+        self._started = self._started or time.perf_counter()
 
     @torch.inference_mode()
     def record(self) -> str | None:
@@ -77,12 +91,23 @@ class Rank:
         assert self._runner is not None
         self._runner.stop_recording()
 
+    def release(self) -> None:
+        """Give up the cache and the recordings, until the next `start`."""
+        if self._runner is not None:
+            self._runner.stop_recording()
+        self._runner = self._inspector = None
+
+    def train(self, name: str, *arguments: Any) -> Any:
+        assert self._links is not None and name in Trainer.CALLS
+        if self._trainer is None:
+            self._trainer = Trainer(self.job, self.family, self.place.rank, self.holding, self._links, self._stopwatch)
+        with self._memory_for("training", "Lower finetune.micro_batch_tokens, finetune.max_length or finetune.rank"):
+            return getattr(self._trainer, name)(*arguments)
+
     def stop(self, orderly: bool = True) -> None:
         """Unless it is `orderly`, other ranks may be gone or in the middle of a step, and nothing waits for them."""
-        self._inspector = None
-        if self._runner is not None:
-            self._runner.stop_recording()  # NCCL cannot let go of a communicator while a graph holds it
-            self._runner = None
+        self.release()  # NCCL cannot let go of a communicator while a graph holds it
+        self._trainer = None
         while orderly and self._sending:
             wait(self._sending.popleft())
         if self._links is not None:

@@ -21,7 +21,7 @@ BASE = Adapter()
 
 def check_adapters(lora: Any, family: Family) -> tuple[dict[str, Adapter], tuple[Path, ...]]:
     """From the key `lora` to the adapters by name, and their paths for the ranks."""
-    adapters, paths, next_id = {}, _named(lora), family.vocabulary
+    adapters, paths, next_id = {}, adapter_paths(lora), family.vocabulary
     for index, (name, path) in enumerate(paths.items(), 1):
         contents = read_adapter(path, family)
         check_adapter(contents, family)
@@ -30,7 +30,7 @@ def check_adapters(lora: Any, family: Family) -> tuple[dict[str, Adapter], tuple
     return adapters, tuple(path.absolute() for path in paths.values())
 
 
-def _named(lora: Any) -> dict[str, Path]:
+def adapter_paths(lora: Any) -> dict[str, Path]:
     if isinstance(lora, dict):
         return {str(name): _path(text) for name, text in lora.items()}
     paths = [_path(text) for text in ([] if lora is None else lora if isinstance(lora, list | tuple) else [lora])]

@@ -6,17 +6,15 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
-from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
-from models.adapters.contents import Contents, Factors
+from models.adapters.contents import FLOAT_TYPES, Contents, Factors
 from models.errors import UserError
 from models.families.base import Family
 from models.kernels.reference.dequantize import TYPES, dequantize
 from models.weights.header import TensorInfo, read_header
 from models.weights.packed import Packed
 
-_FLOATS = {QuantType.F32: torch.float32, QuantType.F16: torch.float16, QuantType.BF16: torch.bfloat16}
 _A, _B = ".weight.lora_a", ".weight.lora_b"
 
 
@@ -56,7 +54,7 @@ def _values(data: Tensor, info: TensorInfo) -> Tensor:
     if info.type not in TYPES or not info.nbytes:
         raise UserError(f"lora={info.path}: {info.name} is empty or of an unsupported type. Convert it again, as F16.")
     raw = data[info.offset : info.offset + info.nbytes].view(*info.shape[:-1], -1)
-    return raw.view(_FLOATS[info.type]) if info.type in _FLOATS else dequantize(Packed(raw, info.type))
+    return raw.view(FLOAT_TYPES[info.type]) if info.type in FLOAT_TYPES else dequantize(Packed(raw, info.type))
 
 
 def write(path: Path, factors: dict[str, Factors], family: Family) -> None:

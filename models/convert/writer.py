@@ -25,8 +25,11 @@ _F16_MAX = 65504.0
 _LARGEST = {QuantType.F16: _F16_MAX, QuantType.Q8_0: _F16_MAX * 127, QuantType.Q4_0: _F16_MAX * 8}
 
 
-def convert(folder: Path, output: Path, quant: str) -> None:
-    """Turns a Hugging Face safetensors folder into a GGUF file. `output` appears, or is replaced, only when whole."""
+def convert(folder: Path, output: Path, quant: str, with_weights: bool = True) -> None:
+    """Turns a Hugging Face safetensors folder into a GGUF file. `output` appears, or is replaced, only when whole.
+
+    Without weights it has the same header and size, and a hole in place of the data.
+    """
     quant = checked_quant(quant)
     model = open_model(folder)
     tensors = plan_tensors(model)
@@ -43,7 +46,11 @@ def convert(folder: Path, output: Path, quant: str) -> None:
         with tempfile.TemporaryDirectory(prefix=STAGING_PREFIX, dir=output.parent) as staging:
             partial = Path(staging, "partial")
             _write_header(partial, arch, keys, tensors, types)
-            _append_data(partial, folder, tensors, types)
+            if with_weights:
+                _append_data(partial, folder, tensors, types)
+            else:
+                sizes = partial.stat().st_size, *(_nbytes(tensor, types[tensor.name]) for tensor in tensors)
+                os.truncate(partial, sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes))
             partial.replace(output)
     except OSError as error:
         size = tqdm.format_sizeof(sum(_nbytes(tensor, types[tensor.name]) for tensor in tensors), "B")

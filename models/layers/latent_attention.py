@@ -23,7 +23,7 @@ from models.weights.slices import Catalog, Matrix, widen
 
 _FEWEST_EXPANDED = 32  # tokens; shorter chunks gain more from sharing one pass over K and V
 # Values of rebuilt keys and values at a time, unless one head needs more. A card needs many heads to be kept busy.
-_MOST_EXPANDED = {"cpu": 1 << 23, "cuda": 1 << 29}
+MOST_EXPANDED = {"cpu": 1 << 23, "cuda": 1 << 29}
 
 
 class LatentAttention(AttentionLayer):
@@ -121,7 +121,7 @@ class LatentAttention(AttentionLayer):
         slots = torch.arange(length, dtype=torch.int32, device=q.device)
         batch = Batch.of([replace(chunk, pages=range(pages))], q.device)
         rank, key_size, value_size = self.cache_shape.value_size, self.heads.key_size, self.heads.value_size
-        at_once = max(1, _MOST_EXPANDED[q.device.type] // (length * (key_size + value_size)))
+        at_once = max(1, MOST_EXPANDED[q.device.type] // (length * (key_size + value_size)))
         for first in range(0, self.n_heads, at_once):
             count = min(at_once, self.n_heads - first)
             heads, shared = slice(first, first + count), context.expand(-1, count, -1)

@@ -1,0 +1,119 @@
+"""A run's folder: the result, the log of its steps, and the checkpoint from which the same command carries on."""
+
+import fcntl
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from launcher.training.hybrid import GGUF_NAME, Hybrid
+from models.adapters.peft_folder import CONFIG, WEIGHTS
+from models.errors import UserError
+from parallel.training import checkpoint
+
+log = logging.getLogger(__name__)
+
+CHECKPOINT, LOG = "checkpoint.safetensors", "log.jsonl"
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UserError(f"Cannot write to the folder {folder}: {cause}. Put that right, or name another.") from error
+
+
+def make_folder(folder: Path, overwrite: bool) -> None:
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if not overwrite and (taken := [name for name in (WEIGHTS, CONFIG, GGUF_NAME) if (folder / name).exists()]):
+            raise UserError(f"{folder} already has {taken[0]}. Name another folder, or pass overwrite=true.")
+
+
+class Folder:
+    """`identity` holds all that a run must share with the one that it carries on."""
+
+    def __init__(self, path: Path, identity: dict[str, Any], overwrite: bool) -> None:
+        self.path, self._identity, self._checkpoint = path, identity, path / CHECKPOINT
+        self._notes = self._earlier(overwrite)
+        self._saved_steps = 0
+        make_folder(path, overwrite or self._notes is not None)
+        with writing(path):
+            if (path / LOG).exists() and not (overwrite or self._notes or _is_ours(path / LOG)):
+                raise UserError(f"{path} already has {LOG}. Name another folder, or pass overwrite=true.")
+            self._log = (path / LOG).open("ab")
+        try:
+            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise UserError(f"Another run is training into {path}. Wait for it, or name another folder.") from None
+        except OSError:  # some cluster file systems have no locks
+            pass
+
+    def _earlier(self, overwrite: bool) -> dict[str, Any] | None:
+        if not self._checkpoint.exists():
+            return None
+        notes = checkpoint.read_notes(self._checkpoint)
+        changed = [key for key, value in self._identity.items() if notes["identity"].get(key) != value]
+        if changed and not overwrite:
+            raise UserError(
+                f"{self._checkpoint} is from a run with another {changed[0]}. "
+                "Give what that run had, name another folder, or pass overwrite=true to start again."
+            )
+        # A run that was cut short carries on even so, because a job that is requeued has the same command.
+        return None if changed or (overwrite and notes["finished"]) else notes
+
+    def resume(self, hybrid: Hybrid) -> None:
+        """Before the first step, whether or not there is a checkpoint."""
+        notes = self._notes
+        if notes is not None:
+            if notes["layout"] != [list(pair) for pair in hybrid.layout]:
+                raise UserError(f"{self._checkpoint} is for another adapter than lora= now holds. Name another folder.")
+            hybrid.restore(self._checkpoint, notes["steps"])
+            self._saved_steps = hybrid.steps
+            log.info("Carrying on from %s, after step %d of %d.", self._checkpoint, hybrid.steps, hybrid.planned_steps)
+        with writing(self.path):
+            if notes is None:
+                self._checkpoint.unlink(missing_ok=True)
+            self._log.truncate(min(self._log_bytes(), notes["log_bytes"] if notes else 0))
+
+    def record(self, row: dict[str, Any]) -> None:
+        line = json.dumps(row)
+        with writing(self.path):
+            self._log.write(f"{line}\n".encode())
+            self._log.flush()
+        print(line, flush=True)
+
+    def checkpoint(self, hybrid: Hybrid, finished: bool = False) -> None:
+        if finished or hybrid.steps > self._saved_steps:
+            notes = {"identity": self._identity, "layout": hybrid.layout, "steps": hybrid.steps, "finished": finished}
+            state = hybrid.gather("state")
+            with writing(self.path):
+                checkpoint.write(self._checkpoint, state, {**notes, "log_bytes": self._log_bytes()})
+            self._saved_steps = hybrid.steps
+
+    def finish(self, hybrid: Hybrid) -> None:
+        self.checkpoint(hybrid)  # first, so that a run which is killed among its results may replace them
+        with writing(self.path):
+            hybrid.save(self.path)
+        self.checkpoint(hybrid, finished=True)
+        log.info("The adapter is saved. Run it with lora=%s or lora=%s.", self.path, self.path / GGUF_NAME)
+
+    def close(self) -> None:
+        self._log.close()
+
+    def _log_bytes(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
+
+
+def _is_ours(path: Path) -> bool:
+    """Left by a run that was killed before its first checkpoint."""
+    with path.open("rb") as file:
+        return b'{"step": '.startswith(file.read(9))

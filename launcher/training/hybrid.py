@@ -1,0 +1,133 @@
+"""One loaded model that trains and generates in turn. Its packed weights stay where they are."""
+
+import logging
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from torch import Tensor
+
+from launcher.engine.adapters import Adapter
+from launcher.engine.runtime import Runtime
+from launcher.settings.training import Finetune
+from launcher.training.batching import deal
+from launcher.training.examples import Encoder
+from launcher.training.layout import lay_out
+from models.adapters import gguf_file, peft_folder
+from models.errors import UserError
+from parallel.training.checkpoint import commit
+from parallel.training.messages import Example, Objective, unflatten
+
+log = logging.getLogger(__name__)
+
+GGUF_NAME = "adapter.gguf"
+SUPERVISED = Objective()
+
+
+class Hybrid:
+    """It starts out training. Whatever needs the other phase switches to it."""
+
+    def __init__(self, runtime: Runtime, settings: Finetune) -> None:
+        self.runtime, self.settings, self.encoder = runtime, settings, Encoder(runtime, settings.max_length)
+        self.layout = lay_out(runtime.loaded.family, settings, runtime.loaded.job.adapters)
+        self.steps, self.planned_steps = 0, settings.steps  # taken so far; and in all, if that is known
+        self._training, self._seconds, self._generated_s = False, {"train_s": 0.0, "switch_s": 0.0}, 0.0
+        self.train()
+        replies = self._call("begin", self.layout, settings.seed, settings.activation_checkpointing)
+        if slow := sorted(set().union(*replies)):
+            log.warning("The backward pass runs these on the slow reference kernels: %s.", ", ".join(slow))
+        runtime.adapter = Adapter(1)
+
+    def train(self) -> None:
+        if not self._training:
+            with self._timed("switch_s"):
+                self.runtime.loop.settle()
+                self.runtime.loop.forget_prefixes()
+                self.runtime.pipeline.call("release")
+                self._call("enter")
+            self._training = True
+
+    def eval(self) -> None:
+        if self._training:
+            with self._timed("switch_s"):
+                self._call("leave", self.settings.fuse)
+                self._training = False
+                self.runtime.pipeline.start(self.runtime.loaded.pages)
+
+    def compute(self, examples: Sequence[Example], objective: Objective, learn: bool) -> dict[str, float]:
+        """If it is to `learn`, the ranks keep the gradient for the next update."""
+        if not examples:
+            raise UserError("These rows have no token to learn. Give longer ones, or raise finetune.max_length.")
+        self.train()
+        work = deal(examples, self.runtime.mapping, self.settings.micro_batch_tokens)
+        replies = self._call("compute", work, objective, learn)
+        return {name: sum(reply[name] for reply in replies) for name in replies[0]}
+
+    def step(self, examples: Sequence[Example], objective: Objective = SUPERVISED) -> dict[str, Any]:
+        """Its times are those since the step before."""
+        self.train()
+        with self._timed("train_s"):
+            results, settings = self.compute(examples, objective, learn=True), self.settings
+            norm, rate = math.sqrt(results["squared_norm"]), self._learning_rate()
+            if not math.isfinite(norm + results["loss"]):
+                raise UserError(
+                    f"The loss or its gradient is not finite in step {self.steps + 1}, which is not taken. "
+                    "Lower finetune.learning_rate, or try dtype=float32."
+                )
+            clipping = min(1.0, (settings.max_grad_norm or math.inf) / (norm + 1e-6))
+            self._call("update", self.steps + 1, rate, settings.weight_decay, clipping)
+            self.steps += 1
+        totals = self.runtime.loop.totals
+        before, self._generated_s = self._generated_s, totals["prefill_s"] + totals["decode_s"]
+        seconds, self._seconds = self._seconds, dict.fromkeys(self._seconds, 0.0)
+        return {
+            "step": self.steps,
+            "loss": results["loss"],
+            **({"kl": results["kl"]} if objective.kl else {}),
+            "grad_norm": norm,
+            "learning_rate": rate,
+            "tokens": sum(len(example.tokens) for example in examples),
+            "generate_s": self._generated_s - before,
+            **seconds,
+        }
+
+    def _learning_rate(self) -> float:
+        settings, warmup = self.settings, self.settings.warmup_steps
+        if self.steps < warmup:
+            return settings.learning_rate * (self.steps + 1) / (warmup + 1)
+        done = min(1.0, (self.steps - warmup) / max(1, self.planned_steps - warmup)) if self.planned_steps else 0.0
+        shares = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}
+        return settings.learning_rate * shares[settings.schedule]
+
+    def gather(self, what: str) -> Tensor:
+        self.runtime.loop.settle()
+        whole: Tensor = self._call("gather", what)[0]
+        return whole
+
+    def restore(self, checkpoint: Path, steps: int) -> None:
+        self.train()
+        self._call("restore", str(checkpoint))
+        self.steps = steps
+
+    def save(self, folder: Path) -> None:
+        """`folder` becomes a PEFT folder that also holds the GGUF adapter. Each file appears only when it is whole."""
+        factors, family = unflatten(self.gather("state")[0], self.layout), self.runtime.loaded.family
+        model = self.runtime.loaded.job.model
+        with TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
+            peft_folder.write(Path(staging), factors, family, model.split(":")[1] if model.startswith("hf:") else None)
+            gguf_file.write(Path(staging, GGUF_NAME), factors, family)
+            for name in (GGUF_NAME, peft_folder.WEIGHTS, peft_folder.CONFIG):
+                commit(Path(staging, name), folder / name)
+
+    def _call(self, name: str, *arguments: Any) -> list[Any]:
+        return self.runtime.pipeline.call("train", name, *arguments)
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._seconds[name] += time.perf_counter() - start

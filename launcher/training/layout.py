@@ -1,0 +1,36 @@
+"""Which weights get an adapter, and of what rank."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from launcher.settings.training import Finetune
+from models.adapters.loading import read_adapter, target_shapes
+from models.adapters.peft_folder import TRAINABLE
+from models.errors import UserError
+from models.families.base import Family
+from parallel.training.messages import Pair
+
+
+def lay_out(family: Family, settings: Finetune, adapters: Sequence[Path]) -> list[Pair]:
+    """That of the adapter which is loaded, or else a new one."""
+    shapes = {name: shape for name, shape in target_shapes(family).items() if _kind(name) in TRAINABLE}
+    if not adapters:
+        kinds = list(dict.fromkeys(map(_kind, shapes)))
+        if unknown := [kind for kind in settings.targets if kind not in kinds]:
+            raise UserError(f"finetune.targets has {unknown[0]!r}, which this model lacks. Use {', '.join(kinds)}.")
+        rank, scale, wanted = settings.rank, settings.alpha / settings.rank, settings.targets or kinds
+        return [Pair(name, shape[0], shape[1], rank, scale) for name, shape in shapes.items() if _kind(name) in wanted]
+
+    if len(adapters) > 1:
+        raise UserError("Training carries on from one adapter, and lora= has several. Give one, or none.")
+    given = read_adapter(adapters[0], family).factors
+    if other := next((name for name in given if name not in shapes), None if given else "the prompt"):
+        raise UserError(
+            f"lora={adapters[0]} adapts {other}, which can be run but not trained here. "
+            "Give a PEFT folder for attention and dense or shared feed-forwards, or leave lora= out."
+        )
+    return [Pair(n, shape[0], shape[1], given[n].rank, given[n].scale) for n, shape in shapes.items() if n in given]
+
+
+def _kind(name: str) -> str:
+    return name.rpartition(".")[2]

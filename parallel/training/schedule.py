@@ -1,0 +1,82 @@
+"""Micro-batches down the pipeline and back.
+
+torch.distributed.pipelining wants micro-batches of shapes that are known ahead, and ours differ in every step.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from models.kernels.interface import Kernels
+from models.stage import Stage
+from parallel.links import Links
+from parallel.stopwatch import Stopwatch
+from parallel.training.loss import Scored, score
+from parallel.training.messages import Example, Objective
+from parallel.training.passes import MicroBatch
+from parallel.world import wait
+
+
+def one_forward_one_backward(count: int, later_stages: int) -> Iterator[tuple[bool, int]]:
+    """Whether each turn goes forward, and its micro-batch. A stage holds at most `later_stages` + 1 at a time."""
+    for index in range(count + later_stages):
+        if index < count:
+            yield True, index
+        if index >= later_stages:
+            yield False, index - later_stages
+
+
+@dataclass
+class Schedule:
+    stage: Stage
+    kernels: Kernels
+    links: Links
+    stopwatch: Stopwatch
+    pp_size: int
+    later_stages: int
+    recompute: bool
+
+    @torch.no_grad()
+    def run(
+        self,
+        work: Sequence[Sequence[Example]],
+        objective: Objective,
+        learn: bool,
+        adapter: int = 1,
+        references: Sequence[Tensor] = (),
+    ) -> list[Scored]:
+        """The last stage gives each micro-batch's scores. If it is to `learn`, side paths gain their gradients."""
+        stage, links = self.stage, self.links
+        under_way: deque[MicroBatch] = deque()
+        sending: deque[dist.Work] = deque()
+        scores: list[Scored] = []
+        for forward, index in one_forward_one_backward(len(work), self.later_stages):
+            if forward:
+                under_way.append(micro := MicroBatch(work[index], adapter, stage, self.kernels, links))
+                hidden = None if links.previous is None else links.receive(micro.batch.n_tokens, stage.width)
+                with self.stopwatch.running():
+                    hidden = micro.forward(hidden, learn, self.recompute)
+                    if stage.head is not None:
+                        wanted = work[index], objective, references[index] if references else None, learn
+                        scored, grad = score(hidden, *wanted, stage.head, self.kernels, links.all_gather)
+                        scores.append(scored)
+                if stage.head is None:
+                    sending.append(links.post(hidden))
+            else:
+                micro = under_way.popleft()
+                if not learn:
+                    continue
+                if stage.head is None:
+                    grad = links.receive(micro.batch.n_tokens, stage.width, backward=True)
+                with self.stopwatch.running():
+                    grad = micro.backward(grad)
+                if links.previous is not None:
+                    sending.append(links.post(grad, backward=True))
+            if len(sending) > 2 * self.pp_size + 2:  # so old that waiting for it holds up nobody
+                wait([sending.popleft()])
+        wait(sending)
+        return scores

@@ -1,0 +1,107 @@
+"""A rank's part in training. Rank 0 asks with `pipeline.call("train", name, ...)`, and all ranks answer together."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from models.adapters.contents import Contents
+from models.adapters.differentiable import Differentiable
+from models.adapters.fusing import fuse, unfuse
+from models.adapters.loading import attach, read_adapter
+from models.families.base import Family
+from models.kernels.interface import Need
+from models.kernels.select import select_kernels
+from models.layers.linear import Linear
+from models.stage import side_paths, weights_of
+from models.weights.slices import Matrix
+from parallel.holding import Holding
+from parallel.job import Job
+from parallel.links import Links
+from parallel.stopwatch import Stopwatch
+from parallel.training import checkpoint
+from parallel.training.messages import Example, Objective, Pair, unflatten
+from parallel.training.schedule import Schedule
+from parallel.training.state import State
+
+
+class Trainer:
+    CALLS = ("begin", "enter", "leave", "compute", "update", "gather", "restore")
+
+    def __init__(self, job: Job, family: Family, rank: int, held: Holding, links: Links, stopwatch: Stopwatch) -> None:
+        self._job, self._family, self._rank = job, family, rank
+        self._held, self._links, self._stopwatch = held, links, stopwatch
+        self._fused: list[Linear] = []
+        self._grad = torch.empty(0)
+
+    def begin(self, layout: list[Any], seed: int, recompute: bool) -> list[str]:
+        """Gives the operations of the backward pass that run on the reference kernels."""
+        job, held, mapping = self._job, self._held, self._job.mapping
+        self._links.open_for_training()
+        self._state = State([Pair(*pair) for pair in layout], mapping, self._rank)
+        self._state.start(read_adapter(job.adapters[0], self._family).factors if job.adapters else {}, seed)
+
+        needs: set[Need] = {("head_matmul", w.slice.type) for w in weights_of(held.stage) if isinstance(w, Matrix)}
+        dtype = torch.float32 if held.dtype == torch.float16 else held.dtype  # gradients are too small for float16
+        backward, fallbacks = select_kernels(job.kernels, held.device, dtype, held.cache_dtype, needs)
+        kernels, later = Differentiable(held.kernels, backward), mapping.pp_size - 1 - mapping.stage(self._rank)
+        self._schedule = Schedule(held.stage, kernels, self._links, self._stopwatch, mapping.pp_size, later, recompute)
+        return fallbacks
+
+    def enter(self) -> None:
+        unfuse(self._fused, self._held.device)
+        self._fused = []
+
+    def leave(self, fusing: bool) -> None:
+        """Put the adapter as it now is on the fast path."""
+        self._attach(self._state.tensor[0])
+        self._fused = fuse(self._held.stage) if fusing else []
+
+    def compute(self, work: list[Any], objective: list[float], learn: bool) -> dict[str, float]:
+        """`work` has each replica's micro-batches. The ranks' results add up to those of the whole step."""
+        mapping, rank, aim = self._job.mapping, self._rank, Objective(*objective)
+        own = [[Example(*example) for example in micro] for micro in work[mapping.replica(rank)]]
+        values = self._state.tensor[0].to(self._held.device).detach().requires_grad_(learn)
+        with torch.enable_grad():
+            self._attach(values)
+        # Micro-batches add up their gradients in the shards, which pass them on to `values` once.
+        paths = [path for path in side_paths(self._held.stage) if path]
+        shards = [weight.values for path in paths for weight in (path.first, path.second)]
+        leaves = [shard.detach().requires_grad_(learn) for shard in shards]
+        for path, first, second in zip(paths, leaves[::2], leaves[1::2], strict=True):
+            path.hold(first, second, path.selection)
+
+        references = [s.logprobs for s in self._schedule.run(own, aim, learn=False, adapter=0)] if aim.kl else []
+        scores = self._schedule.run(own, aim, learn, references=references)
+        results = {"loss": 0.0, "kl": 0.0, "squared_norm": 0.0}
+        if rank == mapping.reporter(mapping.replica(rank)):
+            results |= {"loss": sum(float(s.loss) for s in scores), "kl": sum(float(s.divergence) for s in scores)}
+        if learn:
+            self._grad = self._summed(values, shards, leaves)
+            if rank < mapping.replica_size and rank % mapping.tp_size == 0:
+                results["squared_norm"] = float(torch.linalg.vector_norm(self._grad, dtype=torch.float64)) ** 2
+        return results
+
+    def _summed(self, values: Tensor, shards: list[Tensor], leaves: list[Tensor]) -> Tensor:
+        reached = {shard: leaf.grad for shard, leaf in zip(shards, leaves, strict=True) if leaf.grad is not None}
+        torch.autograd.backward(list(reached), list(reached.values()))
+        for leaf in leaves:
+            leaf.grad = None
+        grad = torch.zeros_like(values) if values.grad is None else values.grad
+        self._links.sum_copies(grad)
+        return grad.cpu()
+
+    def update(self, step: int, learning_rate: float, weight_decay: float, clipping: float) -> None:
+        self._state.update(self._grad.mul_(clipping), step, learning_rate, weight_decay)
+        self._grad = torch.empty(0)
+
+    def gather(self, what: str) -> Tensor | None:
+        """Only rank 0 gives a tensor, which so never has to be JSON."""
+        return self._state.gather({"state": self._state.tensor, "gradient": self._grad}[what])
+
+    def restore(self, path: str) -> None:
+        self._state.scatter(None if self._rank else checkpoint.read_state(Path(path)))
+
+    def _attach(self, values: Tensor) -> None:
+        attach(self._held.stage, [Contents(Path("training"), unflatten(values, self._state.layout))], self._held.device)
