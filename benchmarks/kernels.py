@@ -42,11 +42,11 @@ def time_matmul(kernels: CpuKernels, kind: QuantType, shape: list[int], tokens: 
     print(line, flush=True)
 
 
-def time_attention(kernels: CpuKernels, name: str, context: int, tokens: int) -> None:
+def time_attention(kernels: CpuKernels, name: str, context: int, tokens: int, dtype: torch.dtype) -> None:
     heads, shape = ATTENTION[name]
-    cache = shape.allocate(pages_for(context), torch.float16, torch.device("cpu"))
-    cache.keys.normal_()
-    cache.values.normal_()
+    cache = shape.allocate(pages_for(context), dtype, torch.device("cpu"))
+    for part in cache.keys, cache.values:
+        part[:] = torch.randn(part.shape)
     batch = Batch.of([Chunk([0] * tokens, context - tokens, range(pages_for(context)))])
     q = torch.randn(tokens, heads, shape.key_size)
     seconds = best_seconds(partial(kernels.attention, q, cache, batch, 0.1, heads // shape.heads, 0))
@@ -62,6 +62,7 @@ def main() -> None:
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 512])
     parser.add_argument("--shape", nargs=2, type=int, default=[8192, 2048], metavar=("ROWS", "COLUMNS"))
     parser.add_argument("--contexts", nargs="*", type=int, default=[512, 4096], help="for attention")
+    parser.add_argument("--cache-type", choices=["float16", "bfloat16", "float32", "int8"], default="float16")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--path", help="an instruction set; default: the fastest here")
     parser.add_argument("--library", help="another build to time")
@@ -76,7 +77,7 @@ def main() -> None:
     for context in args.contexts:
         for name in ATTENTION:
             for tokens in (1, min(context, 64)):
-                time_attention(kernels, name, context, tokens)
+                time_attention(kernels, name, context, tokens, getattr(torch, args.cache_type))
 
 
 if __name__ == "__main__":

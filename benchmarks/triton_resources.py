@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -117,19 +118,22 @@ def plain_cases(kernels: TritonKernels, tokens: int = 512) -> Iterator[Case]:
     attentions = {
         "llama": (32, CacheShape(8, 128, 128)),
         "latent": (128, CacheShape(1, 576, 512, values_in_keys=True)),
-        "expanded": (16, CacheShape(16, 192, 128)),
+        "expanded": (16, CacheShape(16, 192, 128, transient=True)),
     }
-    for name, (heads, shape) in attentions.items():
-        cache = shape.allocate(8192, kernels.dtype, torch.device("meta"))
+    cache_types = {"": kernels.dtype, "int8 ": torch.int8}
+    for (kind, dtype), (name, (heads, shape)) in product(cache_types.items(), attentions.items()):
+        cache = shape.allocate(8192, dtype, torch.device("meta"))
         for phase, batch in ("decode", _batch(1, 1)), ("prefill", _batch(tokens, 2)):
             q = _empty(batch.n_tokens, heads, shape.key_size)
-            yield f"attention {name} {phase}", partial(kernels.attention, q, cache, batch, 0.1, heads // shape.heads, 0)
+            arguments = q, cache, batch, 0.1, heads // shape.heads, 0
+            yield f"attention {kind}{name} {phase}", partial(kernels.attention, *arguments)
     for name, heads, size in ("llama", 8, 128), ("latent", 1, 64):
         x, rotation = _empty(tokens, heads, size), Rotation(_empty(tokens, size // 2), _empty(tokens, size // 2), True)
-        pages = _empty(8192, heads, 16, size, dtype=kernels.dtype)
         yield f"rope {name}", partial(kernels.rope, x, rotation)
-        yield f"store {name} keys", partial(kernels.store, x, pages, _batch(tokens, 2).slots, rotation)
-        yield f"store {name} values", partial(kernels.store, x, pages, _batch(tokens, 2).slots)
+        for kind, dtype in cache_types.items():
+            pages = CacheShape(heads, size, size).allocate(8192, dtype, torch.device("meta")).keys
+            yield f"store {kind}{name} keys", partial(kernels.store, x, pages, _batch(tokens, 2).slots, rotation)
+            yield f"store {kind}{name} values", partial(kernels.store, x, pages, _batch(tokens, 2).slots)
     for width in 512, 1536, 4096, 7168:
         yield f"norm {width}", partial(kernels.norm, _empty(tokens, width), _empty(width), None, 1e-6, False)
     yield "swiglu", partial(kernels.swiglu, _empty(tokens, 8, 2048), _empty(tokens, 8, 2048))

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
 from models.batch import Batch, Chunk
-from models.cache import PAGE
+from models.cache import BLOCK, PAGE, CacheShape
 from models.errors import is_out_of_memory
 from models.kernels.interface import AttentionShape, Kernels, Need, Rotation, Routing
 from models.kernels.reference.kernels import ReferenceKernels
@@ -99,17 +99,26 @@ def _run_plain(operation: str, cache_dtype: torch.dtype, kernels: Kernels, devic
         case "rope":
             return [kernels.rope(x, rotation) for rotation in rotations]
         case "store":
-            keys = random(6, _HEADS, PAGE, _SIZE).to(cache_dtype)
-            kernels.store(x, keys, Batch.of(_PREFILL, device).slots, rotations[0])
-            return [keys.float()]
+            return [_run_store(cache_dtype, transient, rotations[0], kernels, device) for transient in (False, True)]
     raise AssertionError(f"no check for {operation}")
+
+
+def _run_store(
+    dtype: torch.dtype, transient: bool, rotation: Rotation, kernels: Kernels, device: torch.device
+) -> Tensor:
+    """Rows of two blocks and a half, whose values are large beside those that must be left as they are."""
+    random, size = _random_source(device), 5 * BLOCK // 2
+    keys = CacheShape(_HEADS, size, size, transient=transient).allocate(6, dtype, device).keys
+    keys[:] = random(*keys.shape)
+    kernels.store(10 * random(_TOKENS, _HEADS, size), keys, Batch.of(_PREFILL, device).slots, rotation)
+    return keys.float()
 
 
 def _run_attention(shape: AttentionShape, dtype: torch.dtype, kernels: Kernels, device: torch.device) -> list[Tensor]:
     """At the model's own sizes, because they decide whether a kernel fits a card."""
     random, cache = _random_source(device), shape.cache.allocate(6, dtype, device)
     for part in (cache.keys, cache.values):
-        part.copy_(random(*part.shape))
+        part[:] = random(*part.shape)
     q, scale = random(_TOKENS, shape.heads, shape.cache.key_size), shape.cache.key_size**-0.5
     batches = Batch.of(_PREFILL, device), Batch.of(_DECODE, device)
     return [kernels.attention(q[: step.n_tokens], cache, step, scale, shape.group, shape.offset) for step in batches]

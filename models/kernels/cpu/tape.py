@@ -15,7 +15,8 @@ from models.weights.packed import Packed
 Argument = Tensor | Packed | int | float | None
 
 _VIEW = struct.Struct("Pq4q4q")
-_TYPES = {torch.float16: QuantType.F16, torch.bfloat16: QuantType.BF16}  # only caches vary; all else reads as F32
+# Only caches vary; all else reads as F32.
+_TYPES = {torch.float16: QuantType.F16, torch.bfloat16: QuantType.BF16, torch.int8: QuantType.I8}
 
 
 def encode(address: int, arguments: Sequence[Argument]) -> bytes:

@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from models.batch import Batch
-from models.cache import PAGE, LayerCache
+from models.cache import PAGE, LayerCache, parts_of
 from models.kernels.triton import launch
 from models.kernels.triton.operands import float16_unit
+from models.kernels.triton.pages import load_cached, load_columns, paged
 
 _MOST_SPLITS = 64
 _LEAST_SPAN = tl.constexpr(128)  # tokens of context in a split; a multiple of every tile's keys
@@ -39,8 +40,8 @@ def _tile(key_size: int, dtype: torch.dtype, is_decode: bool) -> Tile:
 def attention(
     q: Tensor, cache: LayerCache, batch: Batch, scale: float, group: int, offset: int, dtype: torch.dtype
 ) -> Tensor:
-    (tokens, heads, key_size), keys, values = q.shape, cache.keys, cache.values
-    cache_heads, value_size = keys.shape[1], values.shape[3]
+    (keys, key_scales, block), (values, value_scales, _) = parts_of(cache.keys), parts_of(cache.values)
+    (tokens, heads, key_size), cache_heads, value_size = q.shape, keys.shape[1], values.shape[3]
     if not heads or not value_size:
         return q.new_empty(tokens, heads, value_size)
     tile = _tile(key_size, dtype, batch.is_decode)
@@ -59,7 +60,7 @@ def attention(
     launch.run(
         _attend,
         (tiles, cache_heads, splits),
-        *(q, q.stride()[:2], (keys, *keys.stride()[:3]), (values, *values.stride()[:3]), parts, masses),
+        *(q, q.stride()[:2], *map(paged, (keys, key_scales, values, value_scales)), parts, masses),
         *(batch.positions, batch.starts, batch.page_starts, batch.pages, batch.n_sequences),
         *(heads, group, offset, float(scale)),
         KEY_SIZE=key_size,
@@ -71,6 +72,7 @@ def attention(
         QUERIES=tile.queries,
         KEYS=tile.keys,
         PAGE=PAGE,
+        BLOCK=block,
         DTYPE=launch.DTYPES[dtype],
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -102,21 +104,15 @@ def _sequence_of(
     return begun - 1
 
 
-@triton.jit
-def _load_columns(
-    rows: tl.tensor, wanted: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, SIZE: tl.constexpr
-) -> tl.tensor:
-    columns = FIRST + tl.arange(0, COUNT)[None, :]
-    return tl.load(rows[:, None] + columns, wanted[:, None] & (columns < SIZE), 0.0)
-
-
 # Where the views of a batch lie in its buffer, and so their alignment, changes with the number of tokens.
 @triton.jit(do_not_specialize=["positions", "starts", "page_starts", "pages", "sequences", "heads", "group", "offset"])
 def _attend(
     q: tl.tensor,
     q_strides: tl.tuple,
     keys: tl.tuple,
+    key_scales: tl.tuple,
     values: tl.tuple,
+    value_scales: tl.tuple,
     parts: tl.tensor,
     masses: tl.tensor,
     positions: tl.tensor,
@@ -137,6 +133,7 @@ def _attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> None:
     """Writes a split's normalized result to `parts`, and the log2 of its softmax's denominator to `masses`."""
@@ -157,8 +154,8 @@ def _attend(
     last_seen = tl.minimum(position + token, end - 1)
     rows = tl.where(real, (first_token + token) * heads + head, -1)  # one number to keep in registers until the end
     q += (first_token + token).to(tl.int64) * q_strides[0] + head.to(tl.int64) * q_strides[1]
-    front = _load_columns(q, real, 0, FRONT, KEY_SIZE)
-    back = _load_columns(q, real, FRONT, BACK, KEY_SIZE) if BACK else front
+    front = load_columns(q, real, 0, FRONT, KEY_SIZE)
+    back = load_columns(q, real, FRONT, BACK, KEY_SIZE) if BACK else front
     unit = tl.full((QUERIES, 1), 1.0, tl.float32)
     if tl.float16 == DTYPE:
         unit = float16_unit(tl.maximum(tl.max(tl.abs(front), 1), tl.max(tl.abs(back), 1)))[:, None]
@@ -173,11 +170,11 @@ def _attend(
         places = start + tl.arange(0, KEYS)
         written = places < end  # other slots may hold NaN, which a weight of 0 would not hide
         page, slot = tl.load(pages + places // PAGE, written, 0).to(tl.int64), (places % PAGE).to(tl.int64)
-        key_rows = keys[0] + cache_head.to(tl.int64) * keys[2] + page * keys[1] + slot * keys[3]
-        key_front = _load_columns(key_rows, written, 0, FRONT, KEY_SIZE).to(DTYPE)
+        place = page, cache_head.to(tl.int64), slot
+        key_front = load_cached(keys, key_scales, place, written, 0, FRONT, KEY_SIZE, BLOCK).to(DTYPE)
         scores = tl.dot(front, key_front.T, input_precision="ieee")
         if BACK:
-            key_back = _load_columns(key_rows, written, FRONT, BACK, KEY_SIZE).to(DTYPE)
+            key_back = load_cached(keys, key_scales, place, written, FRONT, BACK, KEY_SIZE, BLOCK).to(DTYPE)
             scores = tl.dot(back, key_back.T, scores, input_precision="ieee")
         scores = tl.where(places[None, :] <= last_seen[:, None], scores * to_log2, -float("inf"))
 
@@ -188,8 +185,7 @@ def _attend(
         if VALUES_ARE_FRONT:
             terms = key_front
         else:
-            value_rows = values[0] + cache_head.to(tl.int64) * values[2] + page * values[1] + slot * values[3]
-            terms = _load_columns(value_rows, written, 0, VALUES, VALUE_SIZE).to(DTYPE)
+            terms = load_cached(values, value_scales, place, written, 0, VALUES, VALUE_SIZE, BLOCK).to(DTYPE)
         mixed = tl.dot(weights.to(DTYPE), terms, mixed * fade[:, None], input_precision="ieee")
 
     rows, columns = rows.to(tl.int64) * splits + split, tl.arange(0, VALUES)[None, :]

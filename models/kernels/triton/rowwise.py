@@ -4,9 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from models.cache import PAGE
+from models.cache import PAGE, Pages, parts_of
 from models.kernels.interface import Rotation
 from models.kernels.triton import launch
+from models.kernels.triton.pages import paged, rows_at, to_int8
 
 _TILE = 1024  # values
 
@@ -134,9 +135,10 @@ def rope(x: Tensor, rotation: Rotation) -> Tensor:
     return out
 
 
-def store(x: Tensor, pages: Tensor, slots: Tensor, rotation: Rotation | None) -> None:
+def store(x: Tensor, pages: Pages, slots: Tensor, rotation: Rotation | None) -> None:
     turns, pairs = (None, False) if rotation is None else (_turns(rotation), rotation.pairs)
-    _run(_store, x, _strided(x), pages, pages.stride()[:3], slots, turns, PAIRS=pairs, PAGE=PAGE)
+    data, scales, block = parts_of(pages)
+    _run(_store, x, _strided(x), paged(data), paged(scales), slots, turns, PAIRS=pairs, PAGE=PAGE, BLOCK=block)
 
 
 def _turns(rotation: Rotation) -> tuple[Tensor, Tensor, int]:
@@ -181,16 +183,22 @@ def _rope(
 def _store(
     shape: tl.tuple,
     x: tl.tuple,
-    pages: tl.tensor,
-    strides: tl.tuple,
+    pages: tl.tuple,
+    scales: tl.tuple,
     slots: tl.tensor,
     turns: tl.tuple,
     PAIRS: tl.constexpr,
     PAGE: tl.constexpr,
+    BLOCK: tl.constexpr,
     HEADS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     heads, columns, inside = _tile(shape, HEADS, COLUMNS)
     slot = tl.load(slots + tl.program_id(0)).to(tl.int64)
-    rows = pages + slot // PAGE * strides[0] + heads * strides[1] + slot % PAGE * strides[2]
-    tl.store(rows + columns, _load_turned(_rows(x, heads), columns, inside, turns, PAIRS), inside)
+    place = slot // PAGE, heads, slot % PAGE
+    values = _load_turned(_rows(x, heads), columns, inside, turns, PAIRS)
+    if scales is not None:
+        values, steps = to_int8(tl.where(inside, values, 0.0), min(BLOCK, COLUMNS))
+        blocks = tl.program_id(2) * steps.shape[1] + tl.arange(0, steps.shape[1])[None, :]
+        tl.store(rows_at(scales, place) + blocks, steps, (heads < shape[0]) & (blocks * BLOCK < shape[1]))
+    tl.store(rows_at(pages, place) + columns, values, inside)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from gguf import GGMLQuantizationType as QuantType
 
-from models.cache import CacheShape
+from models.cache import CacheShape, Int8Pages
 from models.errors import UserError
 from models.kernels import select
 from models.kernels.cpu import library
@@ -25,7 +25,7 @@ def choose(name, needs, device="cpu", cache_dtype=torch.float16):
     return select.select_kernels(name, torch.device(device), torch.float32, cache_dtype, needs)
 
 
-@pytest.mark.parametrize("cache_dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("cache_dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int8])
 def test_every_need_passes_its_check(cache_dtype):
     needs = NEEDS | {(name, kind) for name in WEIGHTED for kind in FLOATS + QUANTIZED}
     kernels, fallbacks = choose("auto", needs, cache_dtype=cache_dtype)
@@ -47,6 +47,19 @@ def test_a_wrong_kernel_is_caught(monkeypatch, operation, factor):
     assert choose("auto", NEEDS)[1] == [label]
     with pytest.raises(UserError, match=label):
         choose("cpu", NEEDS)
+
+
+@pytest.mark.parametrize("operation", ["store", "attention"])
+def test_a_kernel_that_is_wrong_only_in_8_bits_is_caught(monkeypatch, operation):
+    right = getattr(CpuKernels, operation)
+
+    def wrong(self, x, cache, *rest):
+        pages = cache if operation == "store" else cache.values
+        return right(self, x * 1.05 if isinstance(pages, Int8Pages) else x, cache, *rest)
+
+    monkeypatch.setattr(CpuKernels, operation, wrong)
+    needs = {ATTENTION, ("store", None)}
+    assert [choose("auto", needs, cache_dtype=dtype)[1] for dtype in (torch.float16, torch.int8)] == [[], [operation]]
 
 
 def test_only_a_type_without_a_kernel_runs_on_the_reference():

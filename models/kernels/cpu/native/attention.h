@@ -8,6 +8,7 @@ typedef struct {
     View positions, starts, page_starts, pages;
     double scale;
     int64_t group, offset;
+    Scales key_scales, value_scales;
 } Attention;
 
 typedef struct {
@@ -90,6 +91,7 @@ static void write_results(const Attention *a, const Block *block, Matrix states)
 
 OPERATION(attention) {
     const Attention *a = arguments;
+    const Pages keys = {&a->keys, &a->key_scales}, values = {&a->values, &a->value_scales};
     const Cuts cuts = cut_work(a, thread->count);
     const int64_t key = padded(a->keys.size[3]), state = state_size(a), tile = padded(KEY_TILE);
     const int64_t queries = cuts.tokens * cuts.heads, row = key > state ? key : state;
@@ -108,7 +110,7 @@ OPERATION(attention) {
             Block block = find_block(a, &cuts, item / cuts.spans);
             if (!block.heads) continue;
             read_queries(a, &block, w.q);
-            attend_span(&a->keys, &a->values, &block, item % cuts.spans * SPAN, &w, corner(shared, item * queries, 0));
+            attend_span(keys, values, &block, item % cuts.spans * SPAN, &w, corner(shared, item * queries, 0));
         }
         barrier(thread);
     }
@@ -120,7 +122,7 @@ OPERATION(attention) {
         for (int64_t span = 0; span * SPAN < context_of(&block); span++) {
             Matrix states = corner(merged, queries, 0);
             if (cuts.spans) states = corner(shared, (index * cuts.spans + span) * queries, 0);
-            else attend_span(&a->keys, &a->values, &block, span * SPAN, &w, states);
+            else attend_span(keys, values, &block, span * SPAN, &w, states);
             merge_span(&block, span * SPAN, merged, states);
         }
         write_results(a, &block, merged);

@@ -1,6 +1,6 @@
 // Operations on one row of activations at a time. Their tensors are [tokens, heads, size].
 #pragma once
-#include "floats.h"
+#include "cache.h"
 
 #define EACH_ROW(token, head, thread, view) \
     EACH(token, thread, (view).size[0]) for (int64_t head = 0; head < (view).size[1]; head++)
@@ -78,11 +78,12 @@ OPERATION(add) {
 
 // Copies rows, turned by rope if there are angles, to the slots of a cache or to a plain tensor.
 typedef struct {
-    View out;  // [pages, heads, page size, size], of any float type
+    View out;  // [pages, heads, page size, size]
     View x;
     View slots;     // [tokens]; left out, token t goes to slot t
     View cos, sin;  // [tokens, n]
     int64_t pairs;
+    Scales scales;  // of `out`
 } Place;
 
 INLINE void turn(float *restrict out, const float *restrict x, const float *cos, const float *sin, int64_t n, int step,
@@ -109,8 +110,9 @@ OPERATION(place) {
             x = turned;
         }
         int64_t slot = p->slots.data ? *(int32_t *)at(&p->slots, token, 0) : token;
-        uint8_t *out = (uint8_t *)at(&p->out, slot / page, head) + slot % page * p->out.stride[2];
-        FOR_FLOAT_TYPE(p->out.type, write_floats, out, x, size);
+        uint8_t *out = row_at(&p->out, slot / page, head, slot % page);
+        if (p->out.type != I8) FOR_FLOAT_TYPE(p->out.type, write_floats, out, x, size);
+        else write_int8(out, row_at(&p->scales.view, slot / page, head, slot % page), x, p->scales.block, size);
     }
     return true;
 }

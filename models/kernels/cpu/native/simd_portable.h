@@ -71,6 +71,13 @@ INLINE vi max_lanes(vi v) {
 INLINE vu widen(vh v) { return __builtin_convertvector(v, vu); }
 INLINE vh narrow(vu v) { return __builtin_convertvector(v, vh); }
 
+// One signed byte into each lane.
+INLINE vi load_bytes(const uint8_t *data) {
+    uint32_t word;
+    memcpy(&word, data, sizeof word);
+    return (vi)(vu){word << 24, word << 16, word << 8, word} >> 24;
+}
+
 // The low byte of each lane.
 INLINE void store_bytes(uint8_t *out, vu v) {
     UNROLL for (int i = 0; i < 4; i++) out[i] = v[i];

@@ -51,6 +51,8 @@ INLINE vh narrow(vu v) {
     return (vh)_mm256_castsi256_si128(_mm256_permute4x64_epi64(_mm256_shuffle_epi8((xi)v, repeat_16(low_halves)), 8));
 }
 
+INLINE vi load_bytes(const uint8_t *data) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)data)); }
+
 INLINE void store_bytes(uint8_t *out, vu v) {
     static const uint8_t low_bytes[16] = {0, 2, 4, 6, 8, 10, 12, 14};
     _mm_storel_epi64((__m128i *)out, _mm_shuffle_epi8((xh)narrow(v), load_16(low_bytes)));
@@ -82,6 +84,8 @@ INLINE xi max_quads(xi v) {
 }
 
 INLINE vh narrow(vu v) { return __builtin_convertvector(v, vh); }
+
+INLINE vi load_bytes(const uint8_t *data) { return (vi)_mm512_cvtepi8_epi32(load_16(data)); }
 
 INLINE void store_bytes(uint8_t *out, vu v) {
     VECTOR(uint8_t, 16) bytes = __builtin_convertvector(v, VECTOR(uint8_t, 16));

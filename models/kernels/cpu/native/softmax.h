@@ -3,6 +3,7 @@
 // Tiles and spans start at fixed positions, and one that a query cannot see leaves its state as it is. So its result
 // depends neither on the other queries of its block, nor on which thread took which span.
 #pragma once
+#include "cache.h"
 #include "gemm.h"
 
 enum { KEY_TILE = 64, SPAN = 512, QUERIES = 96 };
@@ -15,6 +16,12 @@ typedef struct {
 } Block;
 
 INLINE int64_t context_of(const Block *block) { return block->positions[block->tokens - 1] + 1; }
+
+// A cache's keys or values.
+typedef struct {
+    const View *view;
+    const Scales *scales;
+} Pages;
 
 // A query's state is a row: its greatest score in every lane, the sum of its weights by lane, its sum of values.
 enum { PEAK = 0, TOTAL = 16, SUMS = 32 };
@@ -31,22 +38,27 @@ static void clear_states(Matrix states, int64_t queries) {
 }
 
 // `count` keys or values from position `first` on. The slots after them may never have been written.
-INLINE void read_cache(int type, const View *cache, const Block *block, int64_t first, int64_t count, Matrix out) {
-    const int64_t page = cache->size[2], size = cache->size[3], stride = cache->stride[2];
+INLINE void read_cache(int type, Pages pages, const Block *block, int64_t first, int64_t count, Matrix out) {
+    const View *cache = pages.view, *scales = &pages.scales->view;
+    const int64_t page = cache->size[2], size = cache->size[3], stride = cache->stride[2], head = block->cache_head;
     for (int64_t done = 0; done < count;) {
         int64_t position = first + done, place = position % page, stop = least(count, done + page - place);
         int64_t later = least(position + KEY_TILE, context_of(block) - 1);  // the hardware cannot guess the next pages
-        const uint8_t *row = (uint8_t *)at(cache, block->pages[position / page], block->cache_head) + place * stride;
-        const uint8_t *ahead = (uint8_t *)at(cache, block->pages[later / page], block->cache_head) + place * stride;
-        for (; done < stop; done++, row += stride, ahead += stride) {
-            prefetch(ahead, size * float_bytes(type));
-            read_floats(type, row_of(out, done), row, size);
+        int64_t here = block->pages[position / page], next = block->pages[later / page];
+        const uint8_t *row = row_at(cache, here, head, place), *ahead = row_at(cache, next, head, place);
+        if (type == I8) prefetch(row_at(scales, next, head, 0), page * scales->stride[2]);
+        for (; done < stop; done++, place++, row += stride, ahead += stride) {
+            prefetch(ahead, type == I8 ? size : size * float_bytes(type));
+            float *to = row_of(out, done);
+            if (type == I8) read_int8(to, row, row_at(scales, here, head, place), pages.scales->block, size);
+            else read_floats(type, to, row, size);
         }
     }
 }
 
-static void read_tile(const View *cache, const Block *block, int64_t first, int64_t count, Matrix out) {
-    FOR_FLOAT_TYPE(cache->type, read_cache, cache, block, first, count, out);
+static void read_tile(Pages pages, const Block *block, int64_t first, int64_t count, Matrix out) {
+    if (pages.view->type == I8) read_cache(I8, pages, block, first, count, out);
+    else FOR_FLOAT_TYPE(pages.view->type, read_cache, pages, block, first, count, out);
 }
 
 static void transpose(Matrix to, Matrix from, int64_t count, int64_t size) {
@@ -87,10 +99,10 @@ INLINE void scores_to_weights(float *state, float *scores) {
 }
 
 // A query that sees nothing of the span gets a state that means nothing.
-static void attend_span(const View *keys, const View *values, const Block *block, int64_t start, const Workspace *w,
+static void attend_span(Pages keys, Pages values, const Block *block, int64_t start, const Workspace *w,
                         Matrix states) {
-    const int64_t key_size = keys->size[3], value_size = values->size[3], queries = block->tokens * block->heads;
-    const int64_t stop = least(start + SPAN, context_of(block));
+    const int64_t key_size = keys.view->size[3], value_size = values.view->size[3];
+    const int64_t queries = block->tokens * block->heads, stop = least(start + SPAN, context_of(block));
     clear_states(states, queries);
     for (int64_t first = start; first < stop; first += KEY_TILE) {
         int64_t count = least(KEY_TILE, stop - first);
@@ -104,7 +116,8 @@ static void attend_span(const View *keys, const View *values, const Block *block
         }
         for (int64_t i = 0; i < queries; i++) scores_to_weights(row_of(states, i), row_of(w->scores, i));
         // In latent attention a value is the start of its key, which is there already.
-        if (values->data != keys->data || value_size > key_size) read_tile(values, block, first, count, w->rows);
+        bool in_keys = values.view->data == keys.view->data && value_size <= key_size;
+        if (!in_keys) read_tile(values, block, first, count, w->rows);
         gemm(corner(states, 0, SUMS), w->scores, w->rows, queries, value_size, count, true);
     }
 }

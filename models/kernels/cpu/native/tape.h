@@ -14,7 +14,7 @@
 #define UNROLL _Pragma("GCC unroll 16")
 #endif
 
-enum { F32 = 0, F16 = 1, BF16 = 30 };  // GGUF's type numbers
+enum { F32 = 0, F16 = 1, I8 = 24, BF16 = 30 };  // GGUF's type numbers
 
 // A tensor, as tape.py writes it. Strides are in bytes, and `data` is null for an argument left out.
 typedef struct {

@@ -28,11 +28,14 @@
     }
 
 BY_HALVES(cvtepu16_epi32, simde__m256i, simde__m512i, simde__m128i, simde__m256i, simde_mm256_cvtepu16_epi32(half))
+BY_HALVES(cvtepi16_epi32, simde__m256i, simde__m512i, simde__m128i, simde__m256i, simde_mm256_cvtepi16_epi32(half))
 BY_HALVES(cvtph_ps, simde__m256i, simde__m512, simde__m128i, simde__m256, simde_mm256_cvtph_ps(half))
 BY_HALVES(cvtps_ph, simde__m512, simde__m256i, simde__m256, simde__m128i, simde_mm256_cvtps_ph(half, 0))
+#undef _mm512_cvtepi8_epi32
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
+#define _mm512_cvtepi8_epi32(v) emulated_cvtepi16_epi32(simde_mm256_cvtepi8_epi16(v))
 #define _mm512_cvtepu16_epi32 emulated_cvtepu16_epi32
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtps_ph(v, nearest) emulated_cvtps_ph(v)

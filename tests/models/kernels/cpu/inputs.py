@@ -9,7 +9,8 @@ from gguf import GGMLQuantizationType as QuantType
 from gguf import quants
 
 from models.batch import Batch, Chunk
-from models.cache import PAGE, pages_for
+from models.cache import pages_for
+from models.kernels.reference.kernels import ReferenceKernels
 from models.weights.packed import Packed
 
 FLOATS = [QuantType.F32, QuantType.F16, QuantType.BF16]
@@ -58,7 +59,7 @@ def filled_cache(shape, dtype, spans):
     cache = shape.allocate(sum(counts) + 1, dtype, torch.device("cpu"))
     slots = Batch.of([Chunk([0] * sum(span), 0, table) for span, table in zip(spans, tables, strict=True)]).slots
     for part in (cache.values, cache.keys):
-        part.fill_(torch.nan)
-        part[slots // PAGE, :, slots % PAGE] = torch.randn(len(slots), shape.heads, part.shape[-1]).to(dtype)
+        part[:] = torch.full(part.shape, torch.nan)
+        ReferenceKernels().store(torch.randn(len(slots), shape.heads, part.shape[-1]), part, slots)
     chunks = [Chunk([0] * tokens, position, table) for (position, tokens), table in zip(spans, tables, strict=True)]
     return Batch.of(chunks), cache

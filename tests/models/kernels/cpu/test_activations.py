@@ -7,6 +7,7 @@ from models.cache import PAGE, CacheShape, LayerCache
 from models.kernels.interface import Rotation, Routing
 from models.kernels.reference.kernels import ReferenceKernels
 from tests.models.kernels.cpu.inputs import assert_near, filled_cache
+from tests.models.kernels.int8 import INT8_STORES, two_int8_caches
 
 REFERENCE = ReferenceKernels()
 CACHE_TYPES = [torch.float16, torch.bfloat16, torch.float32]
@@ -66,6 +67,19 @@ def test_store_rounds_as_torch_does_and_writes_only_its_slots(kernels, dtype):
         torch.testing.assert_close(ours, expected, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize(("shape", "columns"), INT8_STORES)
+def test_store_rounds_to_8_bits_as_the_reference_does_and_writes_only_its_slots(kernels, shape, columns):
+    ours, expected, slots = *two_int8_caches(shape), torch.randperm(4 * PAGE)[:40].int()
+    x = view(40, *ours[..., columns].shape[1::2]) * 10.0 ** torch.randint(-9, 6, (40, shape.heads, 1))
+    x[0], x[1, 0, 0], x[2, 0, -1] = 0, torch.nan, -torch.inf
+    for rotation in (None, Rotation(torch.randn(40, 3), torch.randn(40, 3), True)):
+        kernels.store(x, ours[..., columns], slots, rotation)
+        REFERENCE.store(x, expected[..., columns], slots, rotation)
+        torch.testing.assert_close(
+            ours.float().nan_to_num(7, 7, 7), expected.float().nan_to_num(7, 7, 7), rtol=0, atol=0
+        )
+
+
 @pytest.mark.parametrize("routing", ROUTINGS)
 def test_route(kernels, routing):
     logits = view(20, 64)
@@ -91,7 +105,7 @@ def test_route_chooses_real_experts_whatever_the_logits(kernels, routing):
     assert shares[:2].isnan().any(1).all()
 
 
-@pytest.mark.parametrize("dtype", CACHE_TYPES, ids=str)
+@pytest.mark.parametrize("dtype", [*CACHE_TYPES, torch.int8], ids=str)
 @pytest.mark.parametrize(
     ("shape", "heads", "group", "offset"),
     [
@@ -115,6 +129,12 @@ def test_latent_attention(kernels):
         compare(kernels, "attention", view(batch.n_tokens, 128, 576), cache, batch, 0.07, 128, 0)
 
 
+@pytest.mark.parametrize(("key_size", "value_size"), [(576, 512), (56, 40), (11, 7)])
+def test_latent_attention_in_8_bits(kernels, key_size, value_size):
+    batch, cache = filled_cache(CacheShape(1, key_size, value_size, True), torch.int8, [(0, 2), (63, 2)])
+    compare(kernels, "attention", view(batch.n_tokens, 3, key_size), cache, batch, 0.07, 3, 0)
+
+
 def test_attention_on_a_strided_cache_with_scores_far_apart(kernels):
     batch, _ = filled_cache(CacheShape(2, 1, 1), torch.float32, [(150, 9)])
     both = torch.randint(-4, 5, (11, PAGE, 2, 40)).float().transpose(1, 2)  # whole numbers keep the scores exact
@@ -129,8 +149,9 @@ def test_attention_keeps_nan(kernels):
     assert out[0, 0].isnan().all() and out[0, 1].isfinite().all()
 
 
-def test_no_heads(kernels):
-    batch, cache = filled_cache(CacheShape(0, 16, 16), torch.float16, [(3, 2)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int8], ids=str)
+def test_no_heads(kernels, dtype):
+    batch, cache = filled_cache(CacheShape(0, 16, 16), dtype, [(3, 2)])
     x, rotation = torch.empty(2, 0, 16), Rotation(torch.ones(2, 8), torch.ones(2, 8), False)
     kernels.store(x, cache.keys, batch.slots, rotation)
     results = [kernels.rope(x, rotation), kernels.norm(x, torch.ones(16), None, 1e-5, False), kernels.swiglu(x, x)]

@@ -49,10 +49,12 @@ def test_rows(kernels):
     assert_invariant(run, 9)
 
 
-@pytest.mark.parametrize("position", [0, 50, 1010])
+@pytest.mark.parametrize(
+    ("dtype", "position"), [(torch.float16, 0), (torch.float16, 50), (torch.float16, 1010), (torch.int8, 500)], ids=str
+)
 @pytest.mark.parametrize(("shape", "group"), [(CacheShape(2, 64, 64), 7), (CacheShape(1, 40, 32, True), 3)])
-def test_attention(kernels, shape, group, position):
-    batch, cache = filled_cache(shape, torch.float16, [(position, 30)])
+def test_attention(kernels, shape, group, dtype, position):
+    batch, cache = filled_cache(shape, dtype, [(position, 30)])
     q, (_, chunk) = torch.randn(30, shape.heads * group, shape.key_size), next(batch.chunks())
 
     def run(rows):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from gguf import quants
 
+from models.cache import parts_of
 from models.kernels.triton.kernels import TritonKernels
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -77,7 +78,9 @@ class OnDevice:
             there = [moved(argument, self.device, storages) for argument in arguments]
             result = getattr(self.kernels, operation)(*there)
             if operation == "store":
-                arguments[1].untyped_storage().copy_(there[1].untyped_storage())
+                for here, written in zip(parts_of(arguments[1]), parts_of(there[1]), strict=True):
+                    if isinstance(here, torch.Tensor):
+                        here.untyped_storage().copy_(written.untyped_storage())
                 return None
             parts = result if operation == "route" else [result]
             assert all(part.is_contiguous() for part in parts)

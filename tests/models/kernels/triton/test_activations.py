@@ -6,6 +6,7 @@ import torch
 from models.cache import PAGE
 from models.kernels.interface import Rotation, Routing
 from models.kernels.reference.kernels import ReferenceKernels
+from tests.models.kernels.int8 import INT8_STORES, two_int8_caches
 from tests.models.kernels.triton.harness import DTYPES, OnDevice, assert_close, random_source
 
 REFERENCE = ReferenceKernels()
@@ -68,6 +69,19 @@ def test_store_writes_only_its_slots(device, dtype, pairs):
     OnDevice(device).store(x, ours[..., 8:32], slots, rotation)
     REFERENCE.store(x, expected[..., 8:32], slots, rotation)
     torch.testing.assert_close(ours, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(("shape", "columns"), INT8_STORES)
+def test_store_rounds_to_8_bits_and_writes_only_its_slots(device, shape, columns):
+    ours, expected, slots = *two_int8_caches(shape), torch.tensor([2 * PAGE + 15, 0, PAGE + 3], dtype=torch.int32)
+    x, rotation = views(1, 3, *ours[..., columns].shape[1::2])[0], Rotation(*random_source()(2, 3, 3), True)
+    x[0], x[1, 0, -1] = 0, torch.nan
+    OnDevice(device).store(x, ours[..., columns], slots, rotation)
+    REFERENCE.store(x, expected[..., columns], slots, rotation)
+    torch.testing.assert_close(ours.scales, expected.scales, equal_nan=True)
+    # A card divides less exactly, which may tip a near tie.
+    steps = (ours.data.int() - expected.data).abs()[expected.float().isfinite()]
+    assert steps.max() <= 1 and steps.sum() <= 1
 
 
 @pytest.mark.parametrize(("experts", "routing"), ROUTINGS)

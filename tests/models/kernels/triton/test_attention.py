@@ -26,8 +26,8 @@ def scene(shape, spans, dtype):
     """A cache with shuffled pages and NaN in every slot that holds no token, and a batch as a recording sees it."""
     random, count = random_source(), sum(pages_for(old + new) for old, new in spans) + 2
     cache, chunks = shape.allocate(count, dtype, torch.device("cpu")), []
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
+    for part in cache.keys, cache.values:
+        part[:] = torch.full(part.shape, torch.nan)
     free = (random(count - 1).argsort() + 1).tolist()
     for old, new in spans:
         pages = [free.pop() for _ in range(pages_for(old + new))]
@@ -40,9 +40,9 @@ def scene(shape, spans, dtype):
     return cache, Batch(torch.cat([batch.buffer, stale]), batch.n_tokens, batch.n_sequences, chunks)
 
 
-def compare(device, dtype, layout, spans, size=1.0):
+def compare(device, dtype, layout, spans, size=1.0, cache_dtype=None):
     shape, heads, group, offset = layout
-    cache, batch = scene(shape, spans, dtype)
+    cache, batch = scene(shape, spans, cache_dtype or dtype)
     q = random_source()(batch.n_tokens + 1, heads, shape.key_size + 1)[1:, :, 1:] * size
     arguments = q, cache, batch, shape.key_size**-0.5 / size, group, offset
     assert_close(OnDevice(device, dtype).attention(*arguments), ReferenceKernels().attention(*arguments), dtype)
@@ -59,6 +59,15 @@ def test_head_sizes(device, layout, step):
 @pytest.mark.parametrize("dtype", DTYPES[:2], ids=str)
 def test_other_dtypes_with_queries_beyond_float16(device, dtype, layout, step):
     compare(device, dtype, LAYOUTS[layout], STEPS[step], size=1e6)
+
+
+@pytest.mark.parametrize("layout", ["16", "80", "latent", "odd latent"])
+def test_an_8_bit_cache(device, layout):
+    compare(device, torch.float32, LAYOUTS[layout], [(0, 3), (17, 1)], cache_dtype=torch.int8)
+
+
+def test_decode_from_an_8_bit_cache(device):
+    compare(device, torch.bfloat16, LAYOUTS["128"], STEPS["decode"], cache_dtype=torch.int8)
 
 
 def test_128_heads_on_one_latent(device):
