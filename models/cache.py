@@ -84,13 +84,10 @@ class CacheShape:
     values_in_keys: bool = False  # latent attention: a value is the start of its key
     transient: bool = False  # it lasts for one operation, so rounding it to 8 bits would save nothing
 
-    @property
-    def values_per_token(self) -> int:
-        return self.heads * sum(self._sizes)
-
     def bytes_per_token(self, dtype: torch.dtype) -> int:
-        scales = sum(map(self._blocks, self._sizes)) if dtype == torch.int8 else 0
-        return self.heads * (sum(self._sizes) * dtype.itemsize + scales * torch.float16.itemsize)
+        sizes = (self.key_size,) if self.values_in_keys else (self.key_size, self.value_size)
+        scales = sum(map(self._blocks, sizes)) if dtype == torch.int8 else 0
+        return self.heads * (sum(sizes) * dtype.itemsize + scales * torch.float16.itemsize)
 
     def allocate(self, pages: int, dtype: torch.dtype, device: torch.device) -> LayerCache:
         def empty(size: int, dtype: torch.dtype) -> Tensor:
@@ -106,10 +103,6 @@ class CacheShape:
 
         keys = rows(self.key_size)
         return LayerCache(keys, keys[..., : self.value_size] if self.values_in_keys else rows(self.value_size))
-
-    @property
-    def _sizes(self) -> tuple[int, ...]:
-        return (self.key_size,) if self.values_in_keys else (self.key_size, self.value_size)
 
     @property
     def _block(self) -> int:

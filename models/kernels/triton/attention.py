@@ -28,10 +28,10 @@ class Tile(NamedTuple):
     stages: int
 
 
-def _tile(key_size: int, dtype: torch.dtype, is_decode: bool) -> Tile:
+def _tile(key_size: int, dtype: torch.dtype, is_decode: bool, is_int8: bool) -> Tile:
     """What fits the registers, and 99 KiB of shared memory."""
     if dtype == torch.float32:
-        return Tile(16, 16, 8, 1)
+        return Tile(16, 16, 16 if is_int8 and key_size > 256 else 8, 1)
     if key_size > 256:
         return Tile(32, 32, 8, 2)
     return Tile(16, 64, 4, 2) if is_decode else Tile(128 if key_size <= 192 else 64, 32, 8, 2)
@@ -44,7 +44,7 @@ def attention(
     (tokens, heads, key_size), cache_heads, value_size = q.shape, keys.shape[1], values.shape[3]
     if not heads or not value_size:
         return q.new_empty(tokens, heads, value_size)
-    tile = _tile(key_size, dtype, batch.is_decode)
+    tile = _tile(key_size, dtype, batch.is_decode, key_scales is not None)
     tiles = tokens * group // tile.queries + batch.n_sequences
     splits = 1
     if batch.is_decode:
@@ -171,10 +171,10 @@ def _attend(
         written = places < end  # other slots may hold NaN, which a weight of 0 would not hide
         page, slot = tl.load(pages + places // PAGE, written, 0).to(tl.int64), (places % PAGE).to(tl.int64)
         place = page, cache_head.to(tl.int64), slot
-        key_front = load_cached(keys, key_scales, place, written, 0, FRONT, KEY_SIZE, BLOCK).to(DTYPE)
+        key_front = load_cached(keys, key_scales, place, written, 0, FRONT, KEY_SIZE, BLOCK, DTYPE)
         scores = tl.dot(front, key_front.T, input_precision="ieee")
         if BACK:
-            key_back = load_cached(keys, key_scales, place, written, FRONT, BACK, KEY_SIZE, BLOCK).to(DTYPE)
+            key_back = load_cached(keys, key_scales, place, written, FRONT, BACK, KEY_SIZE, BLOCK, DTYPE)
             scores = tl.dot(back, key_back.T, scores, input_precision="ieee")
         scores = tl.where(places[None, :] <= last_seen[:, None], scores * to_log2, -float("inf"))
 
@@ -185,7 +185,7 @@ def _attend(
         if VALUES_ARE_FRONT:
             terms = key_front
         else:
-            terms = load_cached(values, value_scales, place, written, 0, VALUES, VALUE_SIZE, BLOCK).to(DTYPE)
+            terms = load_cached(values, value_scales, place, written, 0, VALUES, VALUE_SIZE, BLOCK, DTYPE)
         mixed = tl.dot(weights.to(DTYPE), terms, mixed * fade[:, None], input_precision="ieee")
 
     rows, columns = rows.to(tl.int64) * splits + split, tl.arange(0, VALUES)[None, :]

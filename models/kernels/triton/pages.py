@@ -45,12 +45,14 @@ def load_cached(
     COUNT: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
+    DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """COUNT columns as floats, from FIRST, which is a multiple of COUNT. Rows that are not wanted are 0."""
+    """COUNT columns in DTYPE, from FIRST, which is a multiple of COUNT. Rows that are not wanted are 0."""
     x = load_columns(rows_at(pages, place), wanted, FIRST, COUNT, SIZE)
     if scales is not None:
         BLOCKS: tl.constexpr = (COUNT + BLOCK - 1) // BLOCK
         steps = load_columns(rows_at(scales, place), wanted, FIRST // BLOCK, BLOCKS, (SIZE + BLOCK - 1) // BLOCK)
-        blocks = x.reshape(x.shape[0], BLOCKS, COUNT // BLOCKS).to(tl.float32)
-        x = (blocks * steps.to(tl.float32)[:, :, None]).reshape(x.shape)
-    return x
+        if tl.float32 == DTYPE:  # otherwise two products share a register, or a tile of latents would spill
+            steps = steps.to(tl.float32)
+        x = (x.reshape(x.shape[0], BLOCKS, COUNT // BLOCKS).to(steps.dtype) * steps[:, :, None]).reshape(x.shape)
+    return x.to(DTYPE)

@@ -18,7 +18,7 @@ SAMPLE = [
     ("BF16 matmul 64x14336x4096", torch.float32, 80, None),  # with tensor cores it would be tf32
     ("attention llama prefill", torch.bfloat16, 80, "mma"),
     ("attention expanded prefill", torch.float16, 90, "wgmma"),
-    ("attention int8 llama prefill", torch.bfloat16, 90, "wgmma"),
+    ("attention int8 latent decode", torch.bfloat16, 80, "mma"),
     ("store int8 llama keys", torch.bfloat16, 80, None),
     ("attention latent decode", torch.bfloat16, 90, "mma"),
     *((name, torch.bfloat16, 80, None) for name in ("from experts", "route 8 groups", "norm 7168", "swiglu", "add")),
