@@ -3,6 +3,7 @@
 import errno
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import constants, hf_hub_download, model_info
@@ -18,26 +19,46 @@ from models.weights.parts import part_names
 
 log = logging.getLogger(__name__)
 
-_TIMEOUT_S = 15
+TIMEOUT_S = 15
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What a repository has for a tag: GGUF parts, or if there are none, safetensors to convert."""
+
+    revision: str
+    names: list[str]  # all of its files
+    parts: list[str]
+
+
+def request_for(tag: str | None) -> str:
+    return tag.upper() if tag else "default"
+
+
+def offer_for(repo: str, tag: str | None) -> Offer:
+    revision, names = _listing(repo, lambda names: bool(choose(gguf_models(names), tag)) or has_safetensors(names))
+    models = gguf_models(names)
+    if chosen := choose(models, tag):
+        log.info("Using %s from %s", chosen, repo)
+        return Offer(revision, names, part_names(chosen))
+    if models and not (has_safetensors(names) and str(tag).upper() in QUANTS):
+        offered = dict.fromkeys(quant_of(name) or Path(name).name for name in models)
+        raise UserError(f"hf:{repo} has no {tag}. Choose one of {', '.join(offered)}.")
+    return Offer(revision, names, [])
 
 
 def model_file(repo: str, tag: str | None) -> Path:
     def fetch(cache: Path) -> list[Path]:
-        revision, names = _listing(repo, lambda names: bool(choose(gguf_models(names), tag)) or has_safetensors(names))
-        models = gguf_models(names)
-        if chosen := choose(models, tag):
-            log.info("Using %s from %s", chosen, repo)
-            return [_download(repo, revision, name) for name in part_names(chosen)]
-        if models and not (has_safetensors(names) and str(tag).upper() in QUANTS):
-            offered = dict.fromkeys(quant_of(name) or Path(name).name for name in models)
-            raise UserError(f"hf:{repo} has no {tag}. Choose one of {', '.join(offered)}.")
+        offer = offer_for(repo, tag)
+        if offer.parts:
+            return [download(repo, offer.revision, name) for name in offer.parts]
         quant = checked_quant(tag or DEFAULT_QUANT)
-        source = _download_safetensors(repo, revision, names)
+        source = _download_safetensors(repo, offer.revision, offer.names)
         # A snapshot's folder is named after its revision.
         return [converted(source, cache / f"{source.name}-{quant}.gguf", quant)]
 
-    return once(repo, tag.upper() if tag else "default", fetch)
+    return once(repo, request_for(tag), fetch)
 
 
 def safetensors_folder(repo: str) -> Path:
@@ -47,7 +68,7 @@ def safetensors_folder(repo: str) -> Path:
 def _listing(repo: str, suffices: Callable[[list[str]], bool]) -> tuple[str, list[str]]:
     """The newest revision and its files. When the hub gives no answer, a downloaded revision that suffices."""
     try:
-        info = model_info(repo, timeout=_TIMEOUT_S)
+        info = model_info(repo, timeout=TIMEOUT_S)
         return str(info.sha), [file.rfilename for file in info.siblings or []]
     except Exception as error:
         snapshots = Path(constants.HF_HUB_CACHE).glob(f"models--{repo.replace('/', '--')}/snapshots/*")
@@ -55,33 +76,39 @@ def _listing(repo: str, suffices: Callable[[list[str]], bool]) -> tuple[str, lis
             names = [file.relative_to(snapshot).as_posix() for file in snapshot.rglob("*") if file.is_file()]
             if suffices(names):
                 return snapshot.name, names
-        raise _explained(repo, error) from error
+        raise explained(repo, error) from error
 
 
 def _download_safetensors(repo: str, revision: str, names: list[str]) -> Path:
+    folder, weights = download_side_files(repo, revision, names)
+    for name in weights:
+        download(repo, revision, name)
+    return folder
+
+
+def download_side_files(repo: str, revision: str, names: list[str]) -> tuple[Path, list[str]]:
+    """All of a safetensors model but its weights. Gives its folder, and the names of those."""
     if not has_safetensors(names):
         raise UserError(
             f"hf:{repo} holds no safetensors model (config.json, with {SINGLE} or {INDEX}). "
             "Use another repository of the model."
         )
-    config = _download(repo, revision, "config.json")
+    config = download(repo, revision, "config.json")
     architecture_name(config)  # refuses before the weights are fetched
     for name in SIDE_FILES:
         if name in names:
-            _download(repo, revision, name)
-    for name in [SINGLE] if SINGLE in names else shard_names(config.parent):
-        _download(repo, revision, name)
-    return config.parent
+            download(repo, revision, name)
+    return config.parent, [SINGLE] if SINGLE in names else shard_names(config.parent)
 
 
-def _download(repo: str, revision: str, name: str) -> Path:
+def download(repo: str, revision: str, name: str) -> Path:
     try:
         return Path(hf_hub_download(repo, name, revision=revision))
     except Exception as error:
-        raise _explained(repo, error) from error
+        raise explained(repo, error) from error
 
 
-def _explained(repo: str, error: Exception) -> UserError:
+def explained(repo: str, error: Exception) -> UserError:
     """Any exception, because huggingface_hub lets those of its HTTP clients through, and they share no base class."""
     if isinstance(error, GatedRepoError):
         return UserError(

@@ -3,20 +3,26 @@
 import errno
 import hashlib
 import json
+import re
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import gguf
 import huggingface_hub
+import numpy as np
 import pytest
 
 from models.errors import UserError
 from models.sources import hub as source
+from models.sources import remote
 from models.sources.locate import locate, locate_safetensors
 from models.weights.header import read_header
 from tests import tiny
+from tests.editing import Editable
 
 PARTS = [f"Q4_0/m-Q4_0-0000{number}-of-00002.gguf" for number in (1, 2)]
 
@@ -37,20 +43,30 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(403, error="GatedRepo")
         elif name in hub.files:
             hub.downloads += [name] * (self.command == "GET")
-            self.answer(200, hub.files[name])
+            body, span = hub.files[name], re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+            if span and hub.ranges:
+                part = body[int(span[1]) : int(span[2]) + 1]
+                self.answer(206, part, span=f"bytes {span[1]}-{int(span[1]) + len(part) - 1}/{len(body)}")
+            else:
+                self.answer(200, body)
         else:
             self.answer(404, error="EntryNotFound")
 
     do_HEAD = do_GET
 
-    def answer(self, status, body=b"", error=""):
+    def answer(self, status, body=b"", error="", span=""):
         self.send_response(status)
+        if span:
+            self.send_header("Content-Range", span)
         self.send_header("X-Error-Code", error)
         self.send_header("X-Repo-Commit", self.server.revision)
         self.send_header("ETag", hashlib.sha256(body).hexdigest())
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
+        if self.command == "GET":
+            self.server.served.append(len(body))
+            with suppress(ConnectionError):
+                self.wfile.write(body)
 
     def log_message(self, *arguments):
         pass
@@ -61,6 +77,7 @@ def hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files = {name: name.encode() for name in ("m-Q8_0.gguf", "m-BF16.gguf", *PARTS)}
         server.revision, server.requests, server.downloads, server.down, server.gated = "a" * 40, [], [], False, False
+        server.ranges, server.served = True, []
         endpoint = f"http://127.0.0.1:{server.server_port}"
         for name, value in {"HF_ENDPOINT": endpoint, "no_proxy": "127.0.0.1", "HF_HUB_OFFLINE": "0"}.items():
             monkeypatch.setenv(name, value)
@@ -68,6 +85,8 @@ def hub(monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(source, "model_info", huggingface_hub.HfApi(endpoint, token=False).model_info)
         monkeypatch.setattr(source, "hf_hub_download", partial(source.hf_hub_download, endpoint=endpoint, token=False))
+        monkeypatch.setattr(remote, "hf_hub_url", partial(remote.hf_hub_url, endpoint=endpoint))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -170,3 +189,59 @@ def test_a_full_disk(hub, monkeypatch):
     monkeypatch.setattr(source, "hf_hub_download", download)
     with pytest.raises(UserError, match=r"No space left.*HF_HOME"):
         locate("hf:org/repo")
+
+
+@pytest.fixture
+def split_hub(hub, zoo, tmp_path):
+    """Three parts of 16 MiB or more, and a header of 3 MiB."""
+    file = Editable(zoo.get("llama").path)
+    file.keys["general.tags"] = [f"{n:0300}" for n in range(10_000)]
+    file.tensors = {f"t{n}": np.zeros((4096, 1024), np.float32) for n in range(3)}
+    file.types = {}
+    file.save(tmp_path / "m-F32.gguf", tensors_a_part=1)
+    hub.paths = sorted(tmp_path.glob("m-F32-*.gguf"))
+    hub.files = {path.name: path.read_bytes() for path in hub.paths}
+    return hub
+
+
+def layout(header):
+    return {name: (info.type, info.shape, info.offset) for name, info in header.tensors.items()}
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_header_is_read_without_the_weights(split_hub, ranges):
+    split_hub.ranges = ranges
+    header = remote.header_of("hf:org/repo", {"llama.context_length": 7})
+    tensors = [tensor for path in split_hub.paths for tensor in gguf.GGUFReader(path).tensors]
+    assert layout(header) == {t.name: (t.tensor_type, t.data.shape, t.data_offset) for t in tensors}
+    assert header.metadata.array("general.tags", str)[-1] == f"{9999:0300}"
+    assert header.metadata.get("llama.context_length", int) == 7
+    assert len(split_hub.requests) == 6 and (sum(split_hub.served) < 5 << 20 or not ranges)
+
+
+def test_the_header_of_a_downloaded_model_needs_no_request(split_hub):
+    path = locate("hf:org/repo")
+    split_hub.requests.clear()
+    assert (remote.header_of("hf:org/repo").path, split_hub.requests) == (path, [])
+
+
+def test_the_header_of_safetensors_is_that_of_their_conversion(safetensors_hub):
+    header = remote.header_of("hf:org/repo:Q4_0")
+    assert sum(safetensors_hub.served) < 0.2 * sum(map(len, safetensors_hub.needed.values()))
+    assert layout(header) == layout(read_header(locate("hf:org/repo:Q4_0")))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"<html>", "HTML page"),
+        (b"GGUF\3\0\0\0" + bytes(8) + b"\1" + bytes(7) + b"\xff" * 8 + bytes(1 << 20), "damaged"),
+        (None, "is gated"),
+    ],
+    ids=["page", "endless", "gated"],
+)
+def test_a_header_that_cannot_be_read(hub, content, cause):
+    hub.files, hub.gated = {"m.gguf": content}, content is None
+    with pytest.raises(UserError, match=cause):
+        remote.header_of("hf:org/repo")
+    assert sum(hub.served) < 1 << 17
