@@ -1,6 +1,8 @@
 """JSON Lines in, one line at a time."""
 
+import hashlib
 import logging
+import os
 import select
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,30 +23,56 @@ class Reader:
         """Counting also finds an unreadable file before any model is loaded. A pipe can be read only once."""
         self._path = path
         self._file: TextIO | None = None
-        self.count = None if path.is_fifo() or path.is_char_device() else sum(1 for _ in self._lines())
+        self._state: tuple[int, ...] = ()  # the file's inode, size and time, when it last had `digest`
+        self.count: int | None = None
+        self.digest: str | None = None
+        if not (path.is_fifo() or path.is_char_device()):
+            self.count, self.digest = self._survey()
         if self.count == 0:
             log.warning("input=%s has no rows.", path)
 
     def __iter__(self) -> Iterator[Prompt]:
-        return prompts_from(self._parse(number, line) for number, line in self._lines())
+        return prompts_from(self.rows())
 
     def would_wait(self) -> bool:
         """Whether a pipe's writer has paused, perhaps for the answers to its rows so far."""
         return self.count is None and self._file is not None and not select.select([self._file], [], [], 0)[0]
 
-    def _parse(self, number: int, line: str) -> object:
-        try:
-            return from_json(line, allow_inf_nan=False)
-        except ValueError as error:
-            cause = str(error).replace(" at line 1 column ", " at column ")
-            return UserError(f"Line {number} of {self._path} is not JSON: {cause}. Put one object on each line.")
+    def rows(self) -> Iterator[object]:
+        """Each line's JSON, or in its place a `Prompt` that has the error."""
+        for index, (number, line) in enumerate(self._lines()):
+            try:
+                yield from_json(line, allow_inf_nan=False)
+            except ValueError as error:
+                cause = str(error).replace(" at line 1 column ", " at column ")
+                problem = f"Line {number} of {self._path} is not JSON: {cause}. Put one object on each line."
+                yield Prompt(index, error=problem)
+
+    def _survey(self) -> tuple[int, str]:
+        """The number of rows, and a digest that does not depend on how their lines were saved."""
+        count, digest = 0, hashlib.sha256()
+        for _, line in self._lines():
+            count += 1
+            digest.update(line.encode() + b"\n")
+        return count, digest.hexdigest()
+
+    def _read_line(self, file: TextIO) -> str:
+        """No row is given from a file that has changed since it was counted."""
+        line = file.readline(LONGEST_LINE + 1)
+        if self.digest is not None or not self._state:
+            status = os.fstat(file.fileno())
+            state = status.st_ino, status.st_size, status.st_mtime_ns
+            if self._state not in ((), state) and Reader(self._path).digest != self.digest:
+                raise UserError(f"input={self._path} changed during the run. Put it back as it was, and run again.")
+            self._state = state
+        return line
 
     def _lines(self) -> Iterator[tuple[int, str]]:
         path = self._path
         try:
             with path.open(encoding="utf-8") as file:
                 self._file = file
-                for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE + 1), ""), 1):
+                for number, line in enumerate(iter(lambda: self._read_line(file), ""), 1):
                     if len(line) > LONGEST_LINE:
                         raise UserError(f"Line {number} of {path} is over {LONGEST_LINE} characters. Shorten it.")
                     # Files that were joined have a byte-order mark on later lines too.

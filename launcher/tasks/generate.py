@@ -1,24 +1,24 @@
 from collections.abc import Iterable
-from contextlib import closing
+from dataclasses import replace
 
 from launcher.engine.runtime import Runtime
+from launcher.engine.sequences import Sequence
+from launcher.rows.prompts import Prompt
 from launcher.settings import Config
 from launcher.tasks.batch import Rows
+from launcher.tasks.resume import run_rows
+from launcher.tasks.running import running
 
 
 def run(config: Config) -> int:
-    rows = Rows(config)
-    with closing(Runtime(config)) as runtime:
-        if config.input is None and config.output is None:
-            status = _show(runtime.stream(next(rows.prompts()), config.sampling))
-        else:
-            status = rows.write(runtime.rows(runtime.generations(rows.prompts(), config.sampling), rows.would_wait))
-        rows.paths.write_report(runtime.report())
-    return status
+    def start(runtime: Runtime, prompts: Iterable[Prompt], first_index: int, seed: int) -> Iterable[Sequence]:
+        return runtime.generations(prompts, replace(config.sampling, seed=seed), first_index=first_index)
 
-
-def _show(pieces: Iterable[str]) -> int:
-    for piece in pieces:
-        print(piece, end="", flush=True)
-    print(flush=True)
+    rows = Rows(config, may_resume=True)
+    if config.input is not None or config.output is not None:
+        return run_rows(config, rows, start)
+    with running(config, rows.paths) as runtime:
+        for piece in runtime.stream(next(rows.prompts()), config.sampling):
+            print(piece, end="", flush=True)
+        print(flush=True)
     return 0

@@ -1,50 +1,125 @@
 """The files that a run names. They are checked before the model loads, and never replaced unasked."""
 
+import fcntl
 import json
+import logging
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
+from launcher.rows.journal import Journal, journal_path
 from launcher.settings import Config
 from models.errors import UserError
 
+log = logging.getLogger(__name__)
+
+TRACE_START = '{"otherData": {"ggufrun_trace": '
 _LARGEST_REPORT = 1 << 24  # bytes
 
 
 class Paths:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, may_resume: bool = False) -> None:
         self._overwrite = config.overwrite
         named: dict[str, Path] = {}
         owners: dict[str, str] = {}
-        for key in ("model", "input", "output", "report"):
-            if text := getattr(config, key):
+        for key in ("model", "input", "output", "report", "trace", "sbatch"):
+            if text := vars(config).get(key):
                 named[key] = path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
                 with _using(key, path):
                     if not path.is_char_device() and (other := owners.setdefault(os.path.realpath(path), key)) != key:
                         raise UserError(f"{other}= and {key}= are the same file, {path}. Name another.")
-        self.input, self.output, self.report = named.get("input"), named.get("output"), named.get("report")
+        self.input, self.output, self.report, self.trace = map(named.get, ("input", "output", "report", "trace"))
+        self.sbatch, self.resumable = named.get("sbatch"), False
         if self.output is not None:
-            _check("output", self.output, self._overwrite)
+            if str(journal := journal_path(self.output)) in owners:
+                raise UserError(
+                    f"{owners[str(journal)]}={journal} is where output= keeps its progress. Name another file."
+                )
+            self.resumable = may_resume and _is_lasting(self.output) and os.access(journal.parent, os.W_OK)
+            self.check_output()
         if self.report is not None:
             _check("report", self.report, self._overwrite or _is_report(self.report))
+        if self.trace is not None:
+            _check("trace", self.trace, self._overwrite or _is_trace(self.trace))
+        if self.sbatch is not None:
+            _check("sbatch", self.sbatch, self._overwrite)
+
+    def check_output(self) -> None:
+        """To be called again before it is written, since a load can take hours."""
+        assert self.output is not None
+        _check("output", self.output, self._overwrite or self.resumable)
+
+    def using(self, key: str) -> AbstractContextManager[None]:
+        """Blames the system's errors on the file that `key` names."""
+        return _using(key, getattr(self, key) or "/dev/stdout")
 
     @contextmanager
     def open_output(self) -> Iterator[TextIO]:
-        with _using("output", self.output or "/dev/stdout"):
+        """Empty, and this job's alone."""
+        with self.using("output"):
             if self.output is None:
                 yield sys.stdout
                 return
-            _check("output", self.output, self._overwrite)  # again, since a load can take hours
-            with self.output.open("w" if self.output.exists() else "x", encoding="utf-8") as file:
+            self.check_output()
+            if not _is_lasting(self.output):
+                with self.output.open("w", encoding="utf-8") as file:
+                    yield file
+                return
+            with self.claim_output() as file:
+                Journal(self.output).discard()
+                file.truncate(0)
                 yield file
+
+    @contextmanager
+    def claim_output(self) -> Iterator[TextIO]:
+        """As it is, open for appending, and locked until this process lets go of it or dies."""
+        path = self.output
+        assert path is not None
+        with self.using("output"):
+            is_new, file = not os.path.lexists(path), path.open("a+", encoding="utf-8")
+        try:
+            _lock(path, file)
+            if is_new:  # whoever deletes an output means to start afresh
+                Journal(path).discard()
+            try:
+                yield file
+            except BaseException:
+                with suppress(OSError):  # a run that never began leaves nothing
+                    if is_new and not path.stat().st_size and not journal_path(path).exists():
+                        path.unlink()
+                raise
+        finally:
+            with self.using("output"):
+                file.close()
 
     def write_report(self, report: dict[str, Any]) -> None:
         if self.report is not None:
-            with _using("report", self.report):
+            with self.using("report"):
                 self.report.write_text(json.dumps(report, indent=2) + "\n")
+
+    def write_sbatch(self, text: str) -> None:
+        if self.sbatch is not None:
+            with self.using("sbatch"):
+                self.sbatch.write_text(text, encoding="utf-8")
+
+
+def _lock(path: Path, file: TextIO) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"Another job is writing output={path}. Wait for it to end, or name another file.") from None
+    except OSError as error:  # such as Lustre mounted without flock
+        log.warning("Cannot lock output=%s (%s). See that no other job writes it.", path, error.strerror)
+
+
+def _is_lasting(path: Path) -> bool:
+    """A plain file, or the place for one. A name such as /dev/stdout means another file in each run."""
+    with _using("output", path):
+        folder = os.path.realpath(path.parent)
+        return (path.is_file() or not path.exists()) and folder != "/dev" and not folder.startswith("/proc/")
 
 
 def _check(key: str, path: Path, may_replace: bool) -> None:
@@ -60,9 +135,19 @@ def _check(key: str, path: Path, may_replace: bool) -> None:
 
 
 def _is_report(path: Path) -> bool:
-    """An earlier run's figures are the one thing that a run replaces without being told to."""
+    """An earlier run's figures and trace are all that a run replaces without being told to."""
     with suppress(OSError, ValueError, TypeError, RecursionError):
-        return path.is_file() and path.stat().st_size < _LARGEST_REPORT and "load_s" in json.loads(path.read_bytes())
+        if path.is_file() and path.stat().st_size < _LARGEST_REPORT:
+            fields = set(json.loads(path.read_bytes()))
+            return "ranks" in fields and not fields.isdisjoint(("load_s", "fits"))
+    return False
+
+
+def _is_trace(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(TRACE_START)) == TRACE_START.encode()
     return False
 
 

@@ -1,13 +1,7 @@
-from contextlib import closing
-
-from launcher.engine.runtime import Runtime
 from launcher.settings import Config
 from launcher.tasks.batch import Rows
+from launcher.tasks.resume import run_rows
 
 
 def run(config: Config) -> int:
-    rows = Rows(config)
-    with closing(Runtime(config)) as runtime:
-        status = rows.write(runtime.rows(runtime.scorings(rows.prompts()), rows.would_wait))
-        rows.paths.write_report(runtime.report())
-    return status
+    return run_rows(config, Rows(config, may_resume=True), lambda runtime, prompts, *_: runtime.scorings(prompts))

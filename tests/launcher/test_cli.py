@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import transformers
 
-from launcher.engine.loop import Loop
+from launcher.engine.runtime import Runtime
 from tests.running import write_rows
 from tests.zoo import EXACT_TOLERANCE, NEW_TOKENS, PROMPT, TEXT
 
@@ -133,10 +133,19 @@ def test_an_existing_file_is_kept_unless_told_otherwise(llama, key):
     assert json.loads(path.read_text())
 
 
-def test_an_output_that_appears_while_the_model_loads_is_kept(llama, monkeypatch):
-    monkeypatch.setattr("launcher.engine.runtime.Loop", lambda *given: Path("out").write_text("new") and Loop(*given))
-    llama("task=score", "prompt=a", "output=out").assert_refused("already exists")
+@pytest.mark.parametrize("given", ["prompt=a", "input=in.jsonl"])
+def test_an_output_that_appears_while_the_model_loads_is_kept(llama, monkeypatch, given):
+    write_rows(Path("in.jsonl"), [{"prompt": "a"}])
+    monkeypatch.setattr("launcher.tasks.running.Runtime", lambda c: Path("out").write_text("new") and Runtime(c))
+    llama("task=score", given, "output=out").assert_refused("output=out", "Name another file")
     assert Path("out").read_text() == "new"
+
+
+def test_an_output_that_appears_during_a_conversion_is_kept(ggufrun, zoo, monkeypatch):
+    zoo.get("llama")
+    monkeypatch.setattr("models.convert.writer._append_data", lambda *_: Path("out").write_text("new"))
+    ggufrun("task=convert", f"model={zoo.folder / 'llama'}", "output=out").assert_refused("already exists")
+    assert [path.read_text() for path in Path().iterdir()] == ["new"]
 
 
 def test_a_pipe_gets_each_answer_before_it_sends_the_next_row(llama):

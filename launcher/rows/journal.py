@@ -1,0 +1,105 @@
+"""The side file of an output: what the rows were made with, then the rows that wait for an earlier one.
+
+It is JSON Lines. The first line is a `Run`, and each of the others is [a row's index, the row].
+"""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from models.errors import UserError
+
+VERSION = 1
+_LONGEST_RUN = 1 << 24  # bytes
+_ENTRY = TypeAdapter(tuple[int, dict[str, Any]])
+
+
+class Run(BaseModel):
+    ggufrun_resume: int  # the version
+    settings: dict[str, Any]  # all that must stay the same, by the name that the user knows
+    seed: int  # the one in use, whether it was given or drawn
+    slurm_job: str | None
+
+
+def journal_path(output: Path) -> Path:
+    """Beside the file itself, so that a link to it finds the same one."""
+    return Path(f"{os.path.realpath(output)}.resume")
+
+
+def _line(entry: object) -> bytes:
+    return json.dumps(entry).encode() + b"\n"
+
+
+class Journal:
+    def __init__(self, output: Path) -> None:
+        self.path = journal_path(output)
+        self.entries = 0
+        self._file: BinaryIO | None = None
+
+    def read_run(self) -> Run | None:
+        if not self.path.exists():
+            return None
+        with self.path.open("rb") as file, suppress(ValueError, TypeError, KeyError, RecursionError):
+            first = json.loads(file.readline(_LONGEST_RUN))
+            if (version := first["ggufrun_resume"]) != VERSION:
+                raise UserError(
+                    f"{self.path} has version {version}, and this ggufrun reads {VERSION}. "
+                    "Resume with the ggufrun that wrote it, or pass overwrite=true to start afresh."
+                )
+            return Run.model_validate(first)
+        raise UserError(f"{self.path} is not ggufrun's, or is damaged. Name another output, or pass overwrite=true.")
+
+    def read_rows(self, first: int) -> dict[int, dict[str, Any]]:
+        """Those from the index `first` on. One that was written only in part is left out, and so is run again."""
+        rows = {}
+        with self.path.open("rb") as file:
+            for line in file:
+                with suppress(ValidationError):
+                    index, row = _ENTRY.validate_json(line)
+                    if index >= first:
+                        rows[index] = row
+        return rows
+
+    def discard(self) -> None:
+        """Unless it is some other file of that name."""
+        with suppress(UserError, OSError):
+            if self.read_run() is not None:
+                self.path.unlink()
+
+    def rewrite(self, run: Run, rows: dict[int, dict[str, Any]]) -> None:
+        """Whenever this is cut short, either the old file or the new one is there, whole."""
+        self.close()
+        fresh = self.path.with_name(f"{self.path.name}.new")
+        try:
+            with fresh.open("wb") as file:
+                file.writelines(map(_line, (run.model_dump(), *rows.items())))
+                file.flush()
+                os.fsync(file.fileno())
+            fresh.replace(self.path)
+        finally:
+            fresh.unlink(missing_ok=True)
+        with suppress(OSError):  # not every file system can sync a folder
+            folder = os.open(self.path.parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+        self._file, self.entries = self.path.open("ab"), len(rows)
+
+    def add(self, index: int, row: dict[str, Any]) -> None:
+        assert self._file is not None
+        self._file.write(_line((index, row)))
+        self._file.flush()
+        self.entries += 1
+
+    def sync(self) -> None:
+        assert self._file is not None
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()

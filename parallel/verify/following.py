@@ -1,0 +1,66 @@
+"""The reference kernels, made to follow a real layer, so that no error is carried from one part to the next."""
+
+import torch
+from gguf import GGML_QUANT_SIZES
+from torch import Tensor
+from torch.nn import functional
+
+from models.batch import Batch
+from models.cache import LayerCache
+from models.kernels.interface import Routing
+from models.kernels.reference.kernels import ReferenceKernels
+from models.weights.packed import Packed
+from parallel.verify.observe import Seen
+
+_TIE = 1e-5  # of the scores of experts
+
+
+class Following(ReferenceKernels):
+    """Notes its own sums and routers' logits, and goes on with the real layer's."""
+
+    def __init__(self, seen: Seen) -> None:
+        super().__init__()
+        self.made: Seen = {}
+        self._seen, self._sums, self._routings = seen, 0, 0
+
+    def all_reduce(self, x: Tensor) -> None:
+        self.made[f"term {self._sums}"] = x.clone()
+        x.copy_(self._seen.get(f"sum {self._sums}", x))
+        self._sums += 1
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Rounding may send a token to other experts and be no fault, so a near tie goes as it really went."""
+        index, self._routings = self._routings, self._routings + 1
+        self.made[f"router {index}"] = logits
+        if (real := self._seen.get(f"router {index}")) is None or real.shape != logits.shape:
+            return super().route(logits, bias, routing)
+        chosen = self._seen[f"chosen {index}"].long().clamp(0, real.shape[1] - 1)
+        lead = torch.zeros_like(real).scatter(1, chosen, _TIE)
+        return super().route(real, lead if bias is None else bias + lead, routing)
+
+
+class Rounding(Following):
+    """Rounds activations as coarsely as any fast kernel may, to show how much error that alone causes in a layer."""
+
+    def matmul(self, x: Tensor, weight: Packed, bias: Tensor | None = None) -> Tensor:
+        return _to_16_bits(super().matmul(_for_product(x, weight), weight, bias))
+
+    def head_matmul(self, x: Tensor, weight: Packed, transposed: bool) -> Tensor:
+        return _to_16_bits(super().head_matmul(_for_product(x, weight), weight, transposed))
+
+    def attention(self, q: Tensor, cache: LayerCache, batch: Batch, scale: float, group: int, offset: int) -> Tensor:
+        return super().attention(_to_16_bits(q), cache, batch, scale, group, offset)
+
+
+def _to_16_bits(x: Tensor) -> Tensor:
+    return x.bfloat16().float()
+
+
+def _for_product(x: Tensor, weight: Packed) -> Tensor:
+    """A quantized weight meets 8-bit activations, with a scale for each of its blocks."""
+    block, size = GGML_QUANT_SIZES[weight.type][0], x.shape[-1]
+    if block == 1 or not x.numel():
+        return _to_16_bits(x)
+    blocks = functional.pad(x, (0, -size % block)).unflatten(-1, (-1, block))
+    steps = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+    return ((blocks / steps).round() * steps).flatten(-2)[..., :size]

@@ -1,0 +1,31 @@
+"""Rank 0's side: it goes through the layers in order, and is the reference for all those whose files it has."""
+
+import math
+from collections.abc import Iterator
+
+from models.families.base import Family
+from parallel.job import Job
+from parallel.pipeline import Pipeline
+from parallel.verify.judge import Comparison, Judge
+from parallel.verify.observe import from_json
+
+
+def compare_layers(pipeline: Pipeline, job: Job, family: Family, tokens: list[int]) -> Iterator[list[Comparison]]:
+    """Each layer's comparisons, on all of its ranks, in the order in which the values are computed."""
+    mapping, observed = job.mapping, pipeline.call("inspect", "observe", tokens)
+    judge = Judge(job, family, tokens, *observed[0]["dtypes"])
+    for layer in range(family.n_layers):
+        comparisons = []
+        for ranks in (list(group) for group in mapping.tp_groups if layer in mapping.layers(group[0])):
+            for rank in ranks:
+                if layer == mapping.layers(rank)[0] and (sender := mapping.previous(rank)) is not None:
+                    error = 0.0 if observed[rank]["received"] == observed[sender]["passed on"] else math.inf
+                    part = f"input, as received from rank {sender}"
+                    comparisons.append(Comparison(-1, f"layer {layer}", part, rank, error, error, 0.0))
+            if judge.has_files(layer):
+                replies = pipeline.call("inspect", "seen", layer, ranks)
+                comparisons += judge.compare(layer, {rank: from_json(replies[rank]) for rank in ranks})
+            else:
+                replies = pipeline.call("inspect", "judge", layer, ranks, tokens)
+                comparisons += [Comparison(*comparison) for reply in replies for comparison in reply]
+        yield sorted(comparisons, key=lambda comparison: (comparison.order, comparison.rank))

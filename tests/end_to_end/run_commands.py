@@ -1,0 +1,73 @@
+"""Under torchrun: run the command lines of one JSON file on the same ranks, and write what they gave to another.
+
+Some models are damaged on one rank, by the word in their file's name.
+"""
+
+import io
+import json
+import logging
+import os
+import sys
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from launcher.cli import _run_task
+from launcher.config import for_each_job
+from models.weights.packed import Packed
+from parallel.launch import follow_unless_first
+from parallel.rank import Rank
+from parallel.verify.judge import Judge
+
+RANK = int(os.environ["RANK"])
+
+
+def scramble(matrix):
+    matrix.packed = Packed(matrix.packed.data.flip(-2), matrix.packed.type)
+
+
+def spoil(owner, method):
+    """Its result, or its argument if it works in place, is half as large again."""
+    real = getattr(owner, method)
+    setattr(owner, method, lambda *given: (given[0] if (out := real(*given)) is None else out).mul_(1.5))
+
+
+def spoil_recordings(kernels):
+    record = kernels.record
+    kernels.record = lambda step: (lambda replay: lambda: replay() * 1.5)(record(step))
+
+
+DAMAGE = {  # word: (rank, what happens to it)
+    "attention": (1, lambda rank: scramble(rank.stage.blocks[0].attention.v)),
+    "experts": (3, lambda rank: scramble(rank.stage.blocks[-1].feed_forward.routed.up)),
+    "router": (2, lambda rank: scramble(rank.stage.blocks[-1].feed_forward.router.weight)),
+    "embedding": (1, lambda rank: scramble(rank.stage.embedding.table)),
+    "head": (3, lambda rank: scramble(rank.stage.head.output.weight)),
+    "sum": (3, lambda rank: spoil(rank._links, "all_reduce")),
+    "link": (2, lambda rank: spoil(rank._links, "receive")),
+    "recording": (0, lambda rank: spoil_recordings(rank.kernels)),
+}
+
+
+def start(rank, *arguments, real=Rank.start):
+    words = Path(rank.job.model).stem.split("-")
+    for word, (victim, damage) in DAMAGE.items():
+        if word in words and victim == RANK:
+            damage(rank)
+    Judge.has_files = (lambda *_: False) if "elsewhere" in words else has_files
+    return real(rank, *arguments)
+
+
+has_files, Rank.start = Judge.has_files, start
+if RANK == 3:  # as on a host whose clock is an hour ahead
+    time.time = lambda real=time.time: real() + 3600
+follow_unless_first()
+
+commands, results = json.loads(Path(sys.argv[1]).read_text()), {}
+answers = Path(sys.argv[2])
+(logger := logging.getLogger("launcher")).setLevel(logging.INFO)
+for name, arguments in commands.items():
+    sys.argv[1:], logger.handlers = arguments, [logging.StreamHandler(err := io.StringIO())]
+    with redirect_stdout(io.StringIO()) as out:
+        results[name] = for_each_job(_run_task), out.getvalue(), err.getvalue()
+answers.write_text(json.dumps(results))
