@@ -5,6 +5,7 @@ python benchmarks/shapes.py llama-1b llama-1b.gguf
 
 import argparse
 import math
+import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -74,10 +75,12 @@ MODELS = {
     "llama-1b": dense("llama", (16, 2048, 32, 8, 8192, 128256), "Q4_K", "Q6_K", ("Q6_K",)),
     "llama-8b": dense("llama", (32, 4096, 32, 8, 14336, 128256), "Q4_K", "Q6_K", ("Q4_K", "Q6_K")),
     "r1-4layers": deepseek(4, 64, 8192),
+    "r1-58layers": deepseek(58, 256, 129280),
 }
 
 
-def write(model: Model, path: Path) -> None:
+def write(model: Model, path: Path, hollow: bool = False) -> None:
+    """A `hollow` file holds only zeros, and takes no disk."""
     vocabulary, width = model.tensors["token_embd"][0]
     norms = [f"blk.{n}.{name}_norm" for n in range(model.keys["block_count"]) for name in ("attn", "ffn")]
     tensors = model.tensors | dict.fromkeys([*norms, "output_norm"], ((width,), "F32"))
@@ -97,6 +100,11 @@ def write(model: Model, path: Path) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
+    if hollow:
+        writer.close()
+        sizes = (info.nbytes + -info.nbytes % writer.data_alignment for info in writer.tensors[0].values())
+        os.truncate(path, path.stat().st_size + writer.data_alignment + sum(sizes))
+        return
     for seed, (name, (shape, kind)) in enumerate(tensors.items()):
         if name.endswith("norm"):  # small, so that sums over random blocks stay moderate
             writer.write_tensor_data(np.full(shape, 0.3 * shape[0] ** -0.5, np.float32))
@@ -109,7 +117,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=MODELS)
     parser.add_argument("output", type=Path)
+    parser.add_argument("--hollow", action="store_true", help="zeros that take no disk")
     arguments = parser.parse_args()
     if arguments.output.exists():
         parser.error(f"{arguments.output} already exists")
-    write(MODELS[arguments.name], arguments.output)
+    write(MODELS[arguments.name], arguments.output, arguments.hollow)

@@ -1,76 +1,73 @@
 """What one rank holds of a model: its device, its kernels and its loaded stage."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 
 from models.adapters.loading import load_adapters
-from models.cache import PAGE
-from models.errors import UserError, is_out_of_memory
 from models.families.base import Family
+from models.kernels.interface import Kernels, Need
 from models.kernels.select import select_kernels
-from models.stage import weight_bytes, weights_of
-from models.weights.loader import Loader
+from models.offload.kernels import Offloading
+from models.offload.loading import load_weights
 from parallel import hardware, memory
 from parallel.job import Job
 from parallel.place import Place
 from parallel.plan import plan_stage
+from parallel.planner.footprint import Footprint
 from parallel.rehearsal import rehearse
 
 
 class Holding:
     def __init__(self, job: Job, family: Family, place: Place) -> None:
         """Load. This involves no other rank, so that any of them can fail here without holding up the rest."""
-        self._job, self._rank = job, place.rank
-        with self.memory_for("starting", "Stop what else is using the card"):
-            self.device = hardware.bind(job.device, job.threads, place)
+        self._job, self._rank, self.memory_for = job, place.rank, partial(memory.needed_for, job.device)
+        self.device = hardware.bind(job.device, job.threads, place)
         self.dtype, self.cache_dtype = hardware.dtypes(job.dtype, self.device)
         if job.cache_type == "int8":
             self.cache_dtype = torch.int8
         self.stage = plan_stage(family, job.mapping, place.rank)
-        self._size, self._host_share = weight_bytes(self.stage), memory.host_share(place)
+        self._footprint = footprint = Footprint(job, self.stage, job.rooms[place.rank])
 
-        remedy = "Raise mapping.pp_size or mapping.tp_size"
-        with self.memory_for(f"its {self._size / 2**30:.1f} GiB of weights", remedy):
+        with self.memory_for(f"its {footprint.weight_bytes / 2**30:.1f} GiB of weights", "Lower memory.device"):
             load_adapters(self.stage, family, job.adapters, self.device)
             needs = self.stage.needs()
             self.kernels, self.fallbacks = select_kernels(job.kernels, self.device, self.dtype, self.cache_dtype, needs)
-            loader = Loader(self.device, resident=self._size < 0.8 * self._host_share)
-            for weight in weights_of(self.stage):
-                loader.load(weight)
+            private = not footprint.room.device_is_host
+            sources, self._streamer = load_weights(self.stage, footprint.residency, self.device, private)
+            if self._streamer is not None:
+                self.kernels = Offloading(self.kernels, self._host_kernels(), self.device, sources, self._streamer)
+        if job.most_recorded is not None:
+            self.kernels.recorded_sizes = [size for size in self.kernels.recorded_sizes if size <= job.most_recorded]
 
-    @contextmanager
-    def memory_for(self, what: str, remedy: str = "Lower engine.max_batch_tokens or engine.context") -> Iterator[None]:
-        try:
-            yield
-        except (RuntimeError, MemoryError, OSError) as error:
-            if not is_out_of_memory(error):
-                raise
-            raise UserError(f"There is no memory on {self._job.device} for {what}. {remedy}.") from error
+    def _host_kernels(self) -> Kernels:
+        if self.device.type == "cpu":
+            return self.kernels
+        matrices = [item.matrix for item in self._footprint.residency.away]
+        needs: set[Need] = {(operation, matrix.slice.type) for matrix in matrices for operation in matrix.operations}
+        name = "reference" if self._job.kernels == "reference" else "auto"
+        kernels, slow = select_kernels(
+            name, torch.device("cpu"), torch.float32, torch.float16, needs | {("swiglu", None)}
+        )
+        self.fallbacks += [f"{label} on the host" for label in slow]
+        return kernels
 
     def most_pages(self) -> int:
         """The cache that there is room for. Whatever else takes memory on a card must exist by now."""
+        size = self._footprint.cache_bytes
         if self.device.type == "cuda":
             with self.memory_for(f"a step of {self._job.max_batch_tokens} tokens"):
-                left = memory.left_on_card(
-                    lambda: rehearse(self._job, self.stage, self.kernels, self.cache_dtype, self.device)
-                )
-        else:
-            left = memory.left_on_host(self._host_share, self._size)
-        return max(0, left // max(1, PAGE * self.stage.kv_bytes_per_token(self.cache_dtype)) - 1)
+                worst = partial(rehearse, self._job, self.stage, self.kernels, self.cache_dtype, self.device)
+                size = min(size, memory.left_on_card(worst))
+        if self._streamer is not None:
+            self._streamer.streamed_bytes = 0
+        return self._footprint.pages_in(size)
 
     def figures(self) -> dict[str, Any]:
-        return {
-            "rank": self._rank,
-            "layers": list(self.stage.layers),
-            "weight_bytes": self._size,
-            "device_weight_bytes": self._size,
-            "kv_bytes_per_token": self.stage.kv_bytes_per_token(self.cache_dtype),
-            "peak_rss_bytes": memory.peak_rss(),
-            "streamed_bytes": 0,  # every weight is resident
-        }
+        streamed = 0 if self._streamer is None else self._streamer.streamed_bytes
+        return {**self._footprint.figures(self._rank), "peak_rss_bytes": memory.peak_rss(), "streamed_bytes": streamed}
 
     def close(self) -> None:
-        """Let go of what garbage collection would not."""
+        if self._streamer is not None:
+            self._streamer.close()

@@ -4,7 +4,9 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from models.offload.rules import Rule
 from parallel.mapping import Mapping
+from parallel.room import Room
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,10 @@ class Job:
     max_batch_tokens: int
     max_seqs: int
     context: int  # at most; the cache may turn out to hold less
+    cache_tokens: tuple[int, int, int]  # the least that will do, what is wanted, and the most that can be used
+    rules: tuple[Rule, ...] = ()
+    rooms: tuple[Room, ...] = ()  # of each rank
+    most_recorded: int | None = None  # sequences in a decode step
     adapters: tuple[Path, ...] = ()  # in the order of `Chunk.adapter`
     cache_type: str = "auto"
 

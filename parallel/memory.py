@@ -1,24 +1,42 @@
-"""What memory a rank has, and how much of it the cache may take."""
+"""What memory a rank has, and what it uses."""
 
 import re
 import resource
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
 
+from models.errors import UserError, is_out_of_memory
 from parallel.place import Place
 
 _LIMIT_FILES = {"": "sys/fs/cgroup{}/memory.max", "memory": "sys/fs/cgroup/memory{}/memory.limit_in_bytes"}  # v2, v1
 _CARD_MARGIN = 0.04  # of a card, for graphs, fragmentation, and kernels that load later
 
 
+@contextmanager
+def needed_for(
+    device: str, what: str, remedy: str = "Lower engine.max_batch_tokens or engine.context"
+) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError, OSError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise UserError(f"There is no memory on {device} for {what}. {remedy}.") from error
+
+
+def free_on(device: torch.device) -> int | None:
+    """None where the device has no memory of its own."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
+
+
 def host_share(place: Place) -> int:
-    """This rank's share of the host's available memory."""
-    return min([psutil.virtual_memory().available, *cgroup_limits()]) // place.local_size
+    """This rank's share of the host's memory, with what it has already taken."""
+    return min([psutil.virtual_memory().available + place.local_size * rss(), *cgroup_limits()]) // place.local_size
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
@@ -32,11 +50,6 @@ def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
                     yield int((root / _LIMIT_FILES[controllers].format(folder)).read_text())
 
 
-def left_on_host(share: int, weight_bytes: int) -> int:
-    # Mapped weights give way when memory is short, so some is left for the cache however large they are.
-    return max((share - weight_bytes) // 2, share // 8)
-
-
 def left_on_card(worst_step: Callable[[], None]) -> int:
     """What stays free while the heaviest step runs."""
     torch.cuda.empty_cache()
@@ -48,6 +61,10 @@ def left_on_card(worst_step: Callable[[], None]) -> int:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     return max(0, free - step - int(_CARD_MARGIN * total))
+
+
+def rss() -> int:
+    return psutil.Process().memory_info().rss
 
 
 def peak_rss() -> int:

@@ -1,6 +1,7 @@
 """From a header and a request to each rank's slices, with no weight read and no process started."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 from models.errors import UserError
@@ -15,48 +16,54 @@ def plan_stage(family: Family, mapping: Mapping, rank: int) -> Stage:
     return Stage(family, mapping.layers(rank), mapping.shard(rank))
 
 
-def plan_mapping(family: Family, request: MappingRequest, world_size: int, fast_peers: int = 1) -> Mapping:
-    """Fill in what `request` leaves out. `fast_peers` ranks at a time have links fast enough for all-reduces."""
-    whole = Stage.whole(family)
-    pp_size, tp_size = _sizes(request, world_size // (request.dp_size or 1), family.n_layers, fast_peers)
+def possible_mappings(
+    family: Family, whole: Stage, request: MappingRequest, capacities: Sequence[int]
+) -> list[Mapping]:
+    """Each way to fill in what `request` leaves out, for ranks that have room for weights in the given proportions."""
+    mappings, refusals = [], []
+    for dp_size, pp_size, tp_size in _sizes(request, len(capacities)):
+        if refusal := _refusal(family, request, pp_size, tp_size):
+            refusals.append(refusal)
+            continue
+        shape = Mapping((1,) * pp_size, tp_size, request.moe_ep_size, dp_size)
+        rooms = [min(room for rank, room in enumerate(capacities) if shape.stage(rank) == n) for n in range(pp_size)]
+        mappings.append(replace(shape, pp_partition=tuple(request.pp_partition or balance(_layer_costs(whole), rooms))))
+    if not mappings:
+        raise UserError(refusals[0])
+    return mappings
+
+
+def _sizes(request: MappingRequest, world_size: int) -> list[tuple[int, int, int]]:
+    divisors = [size for size in range(1, world_size + 1) if world_size % size == 0]
+    given = {"dp_size": request.dp_size, "pp_size": request.stages, "tp_size": request.tp_size}
+    splits = [(dp, world_size // (dp * tp), tp) for dp in divisors for tp in divisors if world_size % (dp * tp) == 0]
+    if fitting := [s for s in splits if all(a in (None, b) for a, b in zip(given.values(), s, strict=True))]:
+        return fitting
+    asked = " and ".join(
+        f"mapping.{key}={size}" for key, size in given.items() if size and (key, size) != ("dp_size", 1)
+    )
+    raise UserError(
+        f"The world size is {world_size}, which does not match {asked}: dp_size × pp_size × tp_size must equal it. "
+        "Change the mapping, or the number of ranks that are started."
+    )
+
+
+def _refusal(family: Family, request: MappingRequest, pp_size: int, tp_size: int) -> str | None:
     if pp_size > family.n_layers:
-        raise UserError(
+        return (
             f"mapping.pp_size={pp_size} is more than the model's {family.n_layers} layers. "
             "Lower it, and give the other ranks to mapping.tp_size."
         )
     if tp_size > family.vocabulary:
-        raise UserError(f"mapping.tp_size={tp_size} is more than the model's {family.vocabulary} tokens. Lower it.")
+        return f"mapping.tp_size={tp_size} is more than the model's {family.vocabulary} tokens. Lower it."
     if tp_size % (request.moe_ep_size or 1):
-        raise UserError(f"mapping.moe_ep_size={request.moe_ep_size} must divide mapping.tp_size={tp_size}.")
-
-    partition = request.pp_partition or balance(_layer_costs(whole), pp_size)
-    if sum(partition) != family.n_layers or min(partition) < 1:
-        raise UserError(
-            f"mapping.pp_partition={list(partition)} must add up to the model's {family.n_layers} layers, "
+        return f"mapping.moe_ep_size={request.moe_ep_size} must divide mapping.tp_size={tp_size}."
+    if (partition := request.pp_partition) and (sum(partition) != family.n_layers or min(partition) < 1):
+        return (
+            f"mapping.pp_partition={partition} must add up to the model's {family.n_layers} layers, "
             "with at least 1 in each stage."
         )
-    return Mapping(tuple(partition), tp_size, request.moe_ep_size, request.dp_size or 1)
-
-
-def _sizes(request: MappingRequest, world_size: int, n_layers: int, fast_peers: int) -> tuple[int, int]:
-    fitting = [
-        (world_size // tp, tp)
-        for tp in range(1, world_size + 1)
-        if world_size % tp == 0 and request.tp_size in (None, tp) and request.stages in (None, world_size // tp)
-    ]
-    if not fitting:
-        given = {"pp_size": request.stages, "tp_size": request.tp_size}
-        asked = " and ".join(f"mapping.{key}={value}" for key, value in given.items() if value)
-        raise UserError(
-            f"The world size is {world_size}, which does not match {asked}: pp_size × tp_size must equal it. "
-            "Change the mapping, or the number of ranks that torchrun starts."
-        )
-
-    def badness(sizes: tuple[int, int]) -> tuple[bool, bool, int]:
-        pp, tp = sizes
-        return pp > n_layers, tp % (request.moe_ep_size or 1) != 0, abs(tp - fast_peers)
-
-    return min(fitting, key=badness)
+    return None
 
 
 def _layer_costs(whole: Stage) -> list[int]:
@@ -68,18 +75,19 @@ def _layer_costs(whole: Stage) -> list[int]:
     return costs
 
 
-def balance(costs: Sequence[int], stages: int) -> tuple[int, ...]:
-    """Lengths of consecutive runs whose largest sum is the least possible; ties go to the more even."""
+def balance(costs: Sequence[int], rooms: Sequence[int]) -> tuple[int, ...]:
+    """Lengths of consecutive runs, one for each room, that leave the fullest least full; ties go to the more even."""
     ends = list(accumulate(costs, initial=0))
-    # For the first n layers in the stages so far: (largest sum, sum of squares, lengths).
-    best: dict[int, tuple[int, int, tuple[int, ...]]] = {0: (0, 0, ())}
-    for stage in range(1, stages + 1):
+    # For the first n layers in the stages so far: (the largest share of a room, their sum of squares, lengths).
+    best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0, 0, ())}
+    for stage, room in enumerate(rooms, 1):
+        scale = round(room / max(rooms), 2) or 0.01  # like ranks differ a little in what they find free
         best = {
             n: min(
-                (max(largest, ends[n] - ends[start]), squares + (ends[n] - ends[start]) ** 2, (*lengths, n - start))
+                (max(largest, full := (ends[n] - ends[start]) / scale), squares + full**2, (*lengths, n - start))
                 for start, (largest, squares, lengths) in best.items()
                 if start < n
             )
-            for n in range(stage, len(costs) - (stages - stage) + 1)
+            for n in range(stage, len(costs) - (len(rooms) - stage) + 1)
         }
     return best[len(costs)][2]

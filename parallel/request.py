@@ -1,8 +1,22 @@
-"""The mapping as a user states it, in part or not at all. It imports no torch, since `--help` shows it."""
+"""The mapping and the budgets as a user states them, in part or not at all. No torch, since `--help` shows them."""
 
-from dataclasses import dataclass, field
+import re
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, ByteSize, TypeAdapter, field_validator
 
 from models.errors import UserError
+
+
+def _bytes(size: Any) -> int:
+    """By itself, `ByteSize` reads "1,5GiB" as one byte."""
+    if not re.fullmatch(r"\d+|\d*\.?\d+ ?([kmgt]i?b?|b)", text := str(size).strip().lower()):
+        raise ValueError("write a size such as 20GiB or 500MB")
+    return int(TypeAdapter(ByteSize).validate_python(text + "b" * text.endswith("i")))
+
+
+Size = Annotated[int, BeforeValidator(_bytes)]
 
 
 @dataclass(frozen=True)
@@ -29,3 +43,31 @@ class MappingRequest:
     @property
     def fewest_ranks(self) -> int:
         return (self.dp_size or 1) * (self.stages or 1) * (self.tp_size or self.moe_ep_size or 1)
+
+
+@dataclass(frozen=True)
+class MemoryRequest:
+    device: Any = field(
+        default=None, metadata={"description": "such as 20GiB, or a list by rank; null is what is free"}
+    )
+    host: Any = field(default=None, metadata={"description": "the same for a rank's process on the host"})
+    weights: Any = field(default=None, metadata={"description": "the same for the weights on a rank's device"})
+
+    @field_validator("device", "host", "weights")
+    @classmethod
+    def _sizes(cls, given: Any) -> Any:
+        sizes = [None if size is None else _bytes(size) for size in (given if isinstance(given, list) else [given])]
+        return sizes if isinstance(given, list) else sizes[0]
+
+    def of(self, rank: int, ranks: int) -> list[int | None]:
+        """The three budgets of one rank."""
+        budgets = []
+        for key in fields(self):
+            given = getattr(self, key.name)
+            if isinstance(given, list) and len(given) != ranks:
+                raise UserError(
+                    f"memory.{key.name} lists {len(given)} budget(s), and there are {ranks} rank(s). "
+                    "Give one for each, or one size for all."
+                )
+            budgets.append(given[rank] if isinstance(given, list) else given)
+        return budgets

@@ -9,6 +9,16 @@ from models.errors import UserError
 log = logging.getLogger(__name__)
 
 
+_LEAST_CONTEXT, _FAIR_CONTEXT = 512, 4096
+
+
+def cache_tokens(limits: Limits, model_context: int) -> tuple[int, int, int]:
+    """The least that will do, what is wanted, and the most that can be used."""
+    context, given = limits.context or model_context, limits.cache_tokens or limits.context
+    most = limits.cache_tokens or limits.max_seqs * (context + PAGE)
+    return given or min(context, _LEAST_CONTEXT), given or min(context, _FAIR_CONTEXT), most
+
+
 def size_cache(limits: Limits, model_context: int, most_pages: int) -> tuple[int, int, str]:
     """Pages, the context, and how to get a longer one. `most_pages` is what memory allows on the fullest rank."""
     context = limits.context or model_context

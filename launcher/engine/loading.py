@@ -2,21 +2,25 @@
 
 import logging
 from contextlib import ExitStack
+from dataclasses import replace
 
 from launcher.engine.adapters import check_adapters
 from launcher.engine.capacity import size_cache
+from launcher.engine.jobs import job_for
 from launcher.settings import Config, flatten
 from launcher.text.tokenizer import Tokenizer
+from models.errors import UserError
 from models.families import family_of
 from models.sources.locate import locate
 from models.weights.parts import read_model
 from parallel import hardware
-from parallel.job import Job
 from parallel.launch import expected_place, open_world
 from parallel.model_files import model_header
-from parallel.pipeline import Pipeline
+from parallel.pipeline import Pipeline, survey_ranks
 from parallel.place import Place
-from parallel.plan import plan_mapping
+from parallel.planner.plans import Plan, Planner, ranked
+from parallel.planner.words import offloading, overrides_for
+from parallel.survey import cluster_of, process_bytes
 from parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -33,31 +37,31 @@ class Loaded:
 
         place = Place() if alone else expected_place(config.mapping.fewest_ranks)
         device = hardware.device_type(config.device, config.kernels)
-        mapping = plan_mapping(family, config.mapping, place.size, place.local_size if device == "cuda" else 1)
+        planner = Planner(job_for(config, family, device, adapter_paths), family)
+        # Replicas are made only where the user asks for them.
+        request = replace(config.mapping, dp_size=config.mapping.dp_size or 1)
+        planner.check(request, config.memory, place.size)
         header.metadata.check_overrides()
-        if place.size > 1:
-            shape = f"pp_size={mapping.pp_size} tp_size={mapping.tp_size} pp_partition={list(mapping.pp_partition)}"
-            log.info("%d ranks on %s: %s", place.size, device, shape)
 
-        limits = config.engine
-        self.job = job = Job(
-            model=config.model,
-            path=header.path.absolute(),
-            overrides=overrides,
-            mapping=mapping,
-            device=device,
-            threads=config.threads,
-            dtype=config.dtype,
-            kernels=config.kernels,
-            max_batch_tokens=limits.max_batch_tokens,
-            max_seqs=limits.max_seqs,
-            context=limits.context or family.context,
-            adapters=adapter_paths,
-        )
         with ExitStack() as stack:
-            self.pipeline = Pipeline(World(place) if alone else stack.enter_context(open_world(place.size)), job)
+            world = World(place) if alone else stack.enter_context(open_world(place.size))
+            answers = survey_ranks(world, device, config.threads)
+            seats = cluster_of(answers, world.place.hosts).seats(place.size, config.memory, process_bytes(answers))
+            plan = ranked(planner.plans(request, seats))[0]
+            if problem := plan.problem():
+                raise UserError(problem)
+            _announce(plan, device)
+            self.job = plan.job()
+            self.pipeline = Pipeline(world, self.job)
             stack.callback(self.pipeline.close)
             most_pages = self.pipeline.load(family)
-            self.pages, self.context, self.more_context = size_cache(limits, family.context, most_pages)
+            self.pages, self.context, self.more_context = size_cache(config.engine, family.context, most_pages)
             self.pipeline.start(self.pages)
             self.close = stack.pop_all().close
+
+
+def _announce(plan: Plan, device: str) -> None:
+    if (ranks := plan.mapping.world_size) > 1:
+        log.info("%d ranks on %s: %s", ranks, device, " ".join(overrides_for(plan.mapping, prefix="")))
+    if offloaded := offloading(plan):
+        log.info("Offloading %s.", offloaded)

@@ -7,7 +7,7 @@ from launcher.settings.engine import Limits, Sampling
 from launcher.settings.keys import key, one_of
 from launcher.settings.server import Server
 from launcher.settings.training import Finetune, Rollout
-from parallel.request import MappingRequest
+from parallel.request import MappingRequest, MemoryRequest
 
 DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 
@@ -36,6 +36,10 @@ class Config:
     dtype: str = one_of("auto", "bfloat16", "float16", "float32")
     kernels: str = one_of("auto", "reference", "cpu", "triton")
     mapping: MappingRequest = field(default_factory=MappingRequest)
+    memory: MemoryRequest = field(default_factory=MemoryRequest)
+    placement: Any = key(None, "rules for what is offloaded: a preset, or a YAML file")
+    cluster: Any = key(None, "for task=plan, a preset or a YAML file; null is this machine")
+    sbatch: str | None = key(None, "for task=plan, a Slurm script to write", min_length=1)
     sampling: Sampling = field(default_factory=Sampling)
     engine: Limits = field(default_factory=Limits)
     server: Server = field(default_factory=Server)

@@ -14,16 +14,20 @@ from models.weights.packed import Packed
 from models.weights.slices import Matrix, Slice, Vector, Weight
 from models.weights.staging import Staging
 
+_READ_AHEAD = 1 << 20  # Linux reads little more than this for one call, however much it is asked for
+_MAPPED_AROUND = 2 << 20  # a fault can map this much of the page cache next to it
+
 
 class Loader:
     """On a CPU, weights are views of the mapped file, which ranks and later runs share through the page cache.
 
-    `resident` says that the rank's slice fits in memory. Only then is it read ahead of the first step, and are column
-    cuts copied, so that they are contiguous and the pages of other ranks' columns can be let go.
+    `resident` says that the rank's slice fits in memory. Only then are column
+    cuts copied, so that they are contiguous and the pages of other ranks' columns can be let go. With `private`, every
+    weight is copied, as it is to a card.
     """
 
-    def __init__(self, device: torch.device, resident: bool) -> None:
-        self.device, self.resident = device, resident
+    def __init__(self, device: torch.device, resident: bool, private: bool = False) -> None:
+        self.device, self.resident, self._private = device, resident, private or device.type != "cpu"
         self._transfer = Tensor.copy_ if device.type == "cpu" else Staging(device).copy
         self._files: dict[Path, mmap.mmap] = {}
 
@@ -34,15 +38,23 @@ class Loader:
         elif isinstance(weight, Matrix):
             weight.packed = Packed(self._matrix(weight), part.type)
 
+    def read_ahead(self, info: TensorInfo, view: Tensor) -> None:
+        """Have the disk start on a view that `load` gave."""
+        start, length = info.offset + int(view.storage_offset()), _extent(view)
+        for at in range(0, length, _READ_AHEAD):
+            self._advise(info.path, mmap.MADV_WILLNEED, start + at, min(_READ_AHEAD, length - at))
+
+    def release(self, info: TensorInfo) -> None:
+        """Unmap a tensor's pages. They stay in the page cache for as long as the host can spare them."""
+        lead = info.offset % _MAPPED_AROUND
+        self._advise(info.path, mmap.MADV_DONTNEED, info.offset - lead, lead + info.nbytes + _MAPPED_AROUND)
+
     def _matrix(self, weight: Matrix) -> Tensor:
         part = weight.slice
         columns_cut = len(part.ranges[-1]) < part.shape[-1]
-        if self.device.type != "cpu" or len(part.tensors) > 1 or not part.nbytes or (columns_cut and self.resident):
+        if self._private or len(part.tensors) > 1 or not part.nbytes or (columns_cut and self.resident):
             return self._copy(part)
-        view = self._view(part.tensors[0], part.shape, part.ranges)
-        if self.resident and weight.usage:
-            view.flatten(-2)[..., :: mmap.PAGESIZE].sum()
-        return view
+        return self._view(part.tensors[0], part.shape, part.ranges)
 
     def _copy(self, part: Slice) -> Tensor:
         *leading, columns = map(len, part.ranges)
@@ -77,6 +89,9 @@ class Loader:
         *leading, columns = ranges
         index = [slice(span.start, span.stop) for span in leading]
         view = whole.view(*shape[:-1], -1)[*index, info.bytes_of(columns.start) : info.bytes_of(columns.stop)]
-        extent = 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
-        self._advise(info.path, mmap.MADV_NORMAL, info.offset + int(view.storage_offset()), extent)
+        self._advise(info.path, mmap.MADV_NORMAL, info.offset + int(view.storage_offset()), _extent(view))
         return view
+
+
+def _extent(view: Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))

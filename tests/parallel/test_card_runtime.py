@@ -88,8 +88,8 @@ def test_running_out_of_memory_names_the_key(zoo, monkeypatch):
         monkeypatch.setattr(CpuKernels, "swiglu", fail)
         with pytest.raises(UserError, match=r"There is no memory .* 13 tokens\. Lower engine\.max_batch_tokens"):
             engine.generate(ROWS[0])
-    monkeypatch.setattr("parallel.holding.Loader.load", fail)
-    with pytest.raises(UserError, match=r"There is no memory .* weights\. Raise mapping\.pp_size"):
+    monkeypatch.setattr("models.weights.loader.Loader.load", fail)
+    with pytest.raises(UserError, match=r"There is no memory .* weights\. Lower memory\.device"):
         Engine(zoo.get("llama").path, kernels="reference", **SETTINGS)
 
 

@@ -1,5 +1,6 @@
 import itertools
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,17 +8,21 @@ import pytest
 from launcher import UserError
 from models.families import family_of
 from models.layers.experts import split_experts
-from models.stage import weight_bytes, weights_of
+from models.stage import Stage, weight_bytes, weights_of
 from models.weights.parts import read_model
 from models.weights.slices import Shard
 from parallel.mapping import Mapping
-from parallel.plan import balance, plan_mapping, plan_stage
+from parallel.plan import balance, plan_stage, possible_mappings
 from parallel.request import MappingRequest
 from tests import tiny
 from tests.editing import Editable
 
 # The weights that may be on several ranks: small ones, KV heads, the shared latent, and tied embeddings.
 REPLICATED = ("norm", "bias", "rope_freqs", "gate_inp", "attn_k.", "attn_v.", "attn_q_a", "kv_a_mqa", "token_embd")
+
+
+def plan_mapping(family, request, ranks):
+    return possible_mappings(family, Stage.whole(family), replace(request, dp_size=1), [1] * ranks)[0]
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
@@ -56,11 +61,13 @@ def test_balance_finds_the_least_largest_stage():
     for _ in range(100):
         costs = [generator.randint(1, 30) for _ in range(generator.randint(1, 9))]
         stages = generator.randint(1, len(costs))
+        rooms = [4, *generator.choices([1, 2, 4], k=stages - 1)]
 
-        def largest(cuts, costs=costs):
-            return max(sum(costs[a:b]) for a, b in itertools.pairwise([0, *cuts, len(costs)]))
+        def largest(cuts, costs=costs, rooms=rooms):
+            runs = itertools.pairwise([0, *cuts, len(costs)])
+            return max(sum(costs[a:b]) / room for (a, b), room in zip(runs, rooms, strict=True))
 
-        lengths = balance(costs, stages)
+        lengths = balance(costs, rooms)
         assert len(lengths) == stages and min(lengths) >= 1 and sum(lengths) == len(costs)
         best = min(map(largest, itertools.combinations(range(1, len(costs)), stages - 1)))
         assert largest(itertools.accumulate(lengths[:-1])) == best
@@ -75,19 +82,19 @@ def test_the_embedding_and_the_head_count_in_the_partition(zoo, tmp_path, heavy,
 
 
 @pytest.mark.parametrize(
-    ("request_", "world", "fast_peers", "sizes"),
+    ("request_", "world", "sizes"),
     [
-        (MappingRequest(), 2, 1, (2, 1)),
-        (MappingRequest(), 4, 1, (2, 2)),  # 3 layers cannot make 4 stages
-        (MappingRequest(), 16, 8, (2, 8)),
-        (MappingRequest(pp_size=2), 6, 1, (2, 3)),
-        (MappingRequest(pp_partition=[1, 2]), 2, 2, (2, 1)),
-        (MappingRequest(moe_ep_size=2), 2, 1, (1, 2)),
+        (MappingRequest(), 2, {(1, 2, 1), (1, 1, 2), (2, 1, 1)}),
+        (MappingRequest(dp_size=1), 4, {(1, 2, 2), (1, 1, 4)}),  # 3 layers cannot make 4 stages
+        (MappingRequest(pp_size=2), 6, {(1, 2, 3), (3, 2, 1)}),
+        (MappingRequest(pp_partition=[1, 2]), 2, {(1, 2, 1)}),
+        (MappingRequest(moe_ep_size=2), 2, {(1, 1, 2)}),
     ],
 )
-def test_what_is_left_out_is_chosen(zoo, request_, world, fast_peers, sizes):
-    mapping = plan_mapping(family_of(read_model(zoo.get("llama").path)), request_, world, fast_peers)
-    assert (mapping.pp_size, mapping.tp_size) == sizes
+def test_what_is_left_out_is_open(zoo, request_, world, sizes):
+    family = family_of(read_model(zoo.get("llama").path))
+    mappings = possible_mappings(family, Stage.whole(family), request_, [1] * world)
+    assert {(mapping.dp_size, mapping.pp_size, mapping.tp_size) for mapping in mappings} == sizes
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,150 @@
+"""What fits where, and which mapping is best. It reads headers only, and starts no rank."""
+
+import json
+import shlex
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from models.sources.remote import header_of
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from launcher import sbatch
+from launcher.engine.adapters import check_adapters
+from launcher.engine.jobs import job_for
+from launcher.settings import Config, flatten, leaves
+from launcher.settings.presets import read_document
+from launcher.tasks.paths import Paths
+from models.cache import PAGE
+from models.errors import UserError
+from models.families import family_of
+from parallel import hardware, memory
+from parallel.planner.cluster import Cluster
+from parallel.planner.plans import Plan, Planner, ranked
+from parallel.planner.words import offloading, overrides_for, size
+from parallel.request import MappingRequest
+from parallel.survey import this_machine
+
+_MOST_LISTED = 12
+_ONLY_FOR_PLANNING = ("task", "cluster", "sbatch", "report", "mapping")
+
+
+def run(config: Config) -> int:
+    paths = Paths(replace(config, input=None, output=None))  # those belong to the run that is planned
+    family = family_of(header_of(config.model, flatten(config.metadata)))
+    if config.cluster is None:
+        device = hardware.device_type(config.device, config.kernels)
+        cluster = this_machine(device, config.threads, config.mapping.fewest_ranks)
+    else:
+        cluster, _ = read_document("cluster", config.cluster, Cluster)
+    process = memory.rss()
+    planner = Planner(job_for(config, family, cluster.device, check_adapters(config.lora, family)[1]), family)
+    plans = ranked(
+        planner.plans(config.mapping, cluster.seats(_world_size(config.mapping, cluster), config.memory, process))
+    )
+    # As in a run, replicas are made only where the user asks for them.
+    best = min(plans, key=lambda plan: plan.mapping.dp_size)
+    fastest = max(plans, key=lambda plan: (plan.seems_to_fit, plan.estimate.batch))
+
+    _show(_ranks(best))
+    if offloaded := offloading(best):
+        print(f"Offloaded {offloaded}.")
+    problem, context = best.problem(), min(_context(best), config.engine.context or family.context)
+    print(f"It does not fit. {problem}" if problem else f"It fits, with a context of {context} tokens.")
+    _show(_ranking(plans[:_MOST_LISTED]))
+    if not problem:
+        print(f"The best mapping:\n  {_command(config, best)}")
+        if fastest.mapping.dp_size > best.mapping.dp_size:
+            print(f"For the most throughput:\n  {_command(config, fastest)}")
+    paths.write_report({"fits": not problem, "ranks": [_figures(best, rank) for rank in range(len(best.seats))]})
+    if config.sbatch is not None:
+        if problem:
+            raise UserError(f"sbatch={config.sbatch} was not written, since the model does not fit. See above.")
+        paths.write_sbatch(sbatch.script(*_allocation(best), _overrides(config, best)))
+    return 0
+
+
+def _world_size(request: MappingRequest, cluster: Cluster) -> int:
+    """The whole cluster, unless the mapping leaves nothing open or does not divide it."""
+    if (fewest := request.fewest_ranks) > cluster.size:
+        raise UserError(f"The mapping has {fewest} ranks, and the cluster {cluster.size}. Name a larger cluster=.")
+    return fewest if (request.stages and request.tp_size) or cluster.size % fewest else cluster.size
+
+
+def _context(plan: Plan) -> int:
+    return PAGE * min(footprint.pages_in(footprint.cache_bytes) for footprint in plan.footprints)
+
+
+def _figures(plan: Plan, rank: int) -> dict[str, Any]:
+    footprint = plan.footprints[rank]
+    return {**footprint.figures(rank), "peak_rss_bytes": footprint.peak_rss_bytes}
+
+
+def _ranks(plan: Plan) -> Table:
+    tokens = plan.footprints[0].job.cache_tokens[1]
+    columns = "rank", "node", "device", "layers", "weights", "on device", "step", "cache", "headroom", "peak RAM"
+    table = _table(f"Memory, with a cache of up to {tokens} tokens. Step and peak RAM are estimates.", *columns)
+    for rank, (seat, footprint) in enumerate(zip(plan.seats, plan.footprints, strict=True)):
+        layers, cache = footprint.stage.layers, footprint.wanted_cache_bytes
+        held = footprint.weight_bytes, footprint.residency.device_bytes, footprint.step_bytes, cache
+        sizes = map(size, (*held, footprint.headroom_bytes, footprint.peak_rss_bytes))
+        table.add_row(str(rank), str(seat.node), Text(seat.name), f"{layers[0]}-{layers[-1]}", *sizes)
+    return table
+
+
+def _ranking(plans: list[Plan]) -> Table:
+    columns = "dp", "pp", "tp", "fits", "ms a token", "batch tokens/s", "prefill tokens/s"
+    table = _table("Mappings, best first. Speeds are estimates from bandwidths and links.", *columns)
+    for plan in plans:
+        mapping, speed = plan.mapping, plan.estimate
+        fits = "offloaded" if any(footprint.residency.away for footprint in plan.largest) else "yes"
+        rates = f"{1000 / speed.decode:.1f}", f"{speed.batch:.0f}", f"{speed.prefill:.0f}"
+        sizes = map(str, (mapping.dp_size, mapping.pp_size, mapping.tp_size))
+        table.add_row(*sizes, fits if plan.seems_to_fit else "no", *rates)
+    return table
+
+
+def _table(title: str, *columns: str) -> Table:
+    table = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title))
+    for column in columns:
+        table.add_column(column, justify="right")
+    return table
+
+
+def _show(table: Table) -> None:
+    Console(width=200).print(table)  # a narrow terminal wraps the lines, where rich would cut the figures
+
+
+def _allocation(plan: Plan) -> tuple[int, int, int]:
+    """Nodes, and the most ranks and cards on one."""
+    ranks = Counter(seat.node for seat in plan.seats).values()
+    return len(ranks), max(ranks), max(ranks) * (plan.seats[0].room.device is not None)
+
+
+def _command(config: Config, plan: Plan) -> str:
+    nodes, ranks, cards = _allocation(plan)
+    srun = ["srun", f"--nodes={nodes}", f"--ntasks={len(plan.seats)}", f"--ntasks-per-node={ranks}"]
+    start = (
+        [*srun, *[f"--gpus-per-node={cards}"] * bool(cards), "python", "-m", "launcher"] if nodes > 1 else ["ggufrun"]
+    )
+    return shlex.join([*start, *_overrides(config, plan)])
+
+
+def _overrides(config: Config, plan: Plan) -> list[str]:
+    """What the user has set, with the plan's mapping."""
+    overrides = []
+    for (key, value, _), (_, default, _) in zip(leaves(config), leaves(Config()), strict=True):
+        if value != default and key.partition(".")[0] not in _ONLY_FOR_PLANNING:
+            items = flatten({key: value}) if key == "metadata" else {key: value}
+            overrides += [f"{name}={item if isinstance(item, str) else _spelt(item)}" for name, item in items.items()]
+    return overrides + overrides_for(plan.mapping)
+
+
+def _spelt(value: Any) -> str:
+    """In Hydra's grammar, which is JSON with bare keys."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_spelt(item)}" for key, item in value.items()) + "}"
+    return f"[{','.join(map(_spelt, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,39 @@
+"""Carries out a `Residency`: each weight goes to the device, or stays on the host behind a `Source`."""
+
+import mmap
+
+import torch
+
+from models.offload.copies import copy_stream
+from models.offload.residency import Residency
+from models.offload.source import Source
+from models.offload.streamer import Streamer
+from models.offload.weight import Offloaded
+from models.stage import Stage, weights_of
+from models.weights.loader import Loader
+from models.weights.slices import Weight
+
+
+def load_weights(
+    stage: Stage, residency: Residency, device: torch.device, private: bool
+) -> tuple[list[Source], Streamer | None]:
+    """`private` gives a CPU a buffer of its own for a device."""
+    away: set[Weight] = {item.matrix for item in residency.away}
+    loader = Loader(device, resident=True, private=private)
+    for weight in weights_of(stage):
+        if weight not in away:
+            loader.load(weight)
+
+    sources, streamer = [], Streamer(residency.slot, device, copy_stream(device)) if away else None
+    on_host = {paged: Loader(torch.device("cpu"), resident=not paged) for paged in (False, True)}
+    # Where some are read from the disk at each use, a quick start is worth more than a quick first step.
+    read_in = not residency.away_bytes(paged=True)
+    for item in residency.items:
+        matrix = item.matrix
+        if streamer is not None and (way := residency.away.get(item)) is not None:
+            on_host[way.paged].load(matrix)
+            sources.append(source := Source(item, way, on_host[way.paged]))
+            matrix.packed = Offloaded(matrix.packed.data, matrix.packed.type, source, streamer, range(source.sizes[0]))
+        if read_in and matrix.usage and matrix.packed.data.is_cpu:
+            matrix.packed.data.flatten(-2)[..., :: mmap.PAGESIZE].sum()
+    return sources, streamer

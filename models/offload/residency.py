@@ -1,0 +1,161 @@
+"""Which weights stay on the device, and what becomes of the rest. A pure function of slices, wishes and sizes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+from models.layers.experts import Experts
+from models.offload.rules import Wish
+from models.offload.schedule import aligned
+from models.stage import Stage, weights_of
+from models.weights.slices import Matrix
+
+LARGEST_SLOT = 64 << 20
+WINDOW = 32 << 20  # of a paged weight that is mapped at a time
+
+# Copying a weight to a card costs what some tens of tokens cost on the host. These count the tokens that read it.
+_STREAM_FOR_DECODE, _STREAM_EXPERTS_FOR_PREFILL = 32, 8
+
+
+class Part(IntEnum):
+    """In the order in which they are kept."""
+
+    ATTENTION = 0
+    ROUTER = 1
+    SHARED_EXPERTS = 2
+    HEAD = 3
+    FEED_FORWARD = 4
+    ROUTED_EXPERTS = 5
+    EMBEDDING = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    matrix: Matrix
+    part: Part
+    layer: int
+    wish: Wish
+    nbytes: int
+    at_end: bool  # of the model, where only the tokens that need logits come
+
+
+@dataclass(frozen=True)
+class Away:
+    """A weight that is not resident. A step of this many tokens streams it, and a smaller one computes on the host."""
+
+    prefill_from: float = math.inf
+    decode_from: float = math.inf
+    paged: bool = False  # the host cannot keep it either, so it is read from the file for each use
+
+    @property
+    def may_stream(self) -> bool:
+        return min(self.prefill_from, self.decode_from) < math.inf
+
+    def streams(self, tokens: int, decode: bool) -> bool:
+        return tokens >= (self.decode_from if decode else self.prefill_from)
+
+
+@dataclass(frozen=True)
+class Residency:
+    items: list[Item]
+    vectors: int  # bytes; these always stay
+    away: dict[Item, Away]
+    slot: int = 0
+
+    @property
+    def device_bytes(self) -> int:
+        return self.vectors + 2 * self.slot + _bytes(item for item in self.items if item not in self.away)
+
+    def away_bytes(self, paged: bool) -> int:
+        return _bytes(item for item, away in self.away.items() if away.paged == paged)
+
+    @classmethod
+    def of(cls, stage: Stage, wishes: Mapping[Matrix, Wish]) -> "Residency":
+        """With everything on the device."""
+        labels: dict[object, tuple[Part, int]] = {}
+        for layer, block in zip(stage.layers, stage.blocks, strict=True):
+            parts = [(block, Part.FEED_FORWARD), (block.attention, Part.ATTENTION)]
+            for experts in (module for module in block.modules() if isinstance(module, Experts)):
+                parts += [(experts, Part.SHARED_EXPERTS), (experts.router, Part.ROUTER)]
+                parts.append((experts.routed, Part.ROUTED_EXPERTS))
+            labels |= {weight: (part, layer) for module, part in parts for weight in weights_of(module)}
+        ends = [] if stage.head is None else [*weights_of(stage.blocks[-1].feed_forward), *weights_of(stage.head)]
+        # The head comes last, also where it is the embedding's table.
+        weights = sorted(weights_of(stage), key=lambda weight: weight in ends[-2:] and weight not in labels)
+        items = []
+        for weight in weights:
+            if isinstance(weight, Matrix) and (nbytes := weight.slice.nbytes):
+                part, layer = labels.get(weight, (Part.HEAD if weight.usage else Part.EMBEDDING, -1))
+                items.append(Item(weight, part, layer, wishes.get(weight, Wish()), nbytes, weight in ends))
+        return cls(items, sum(weight.slice.nbytes for weight in weights) - _bytes(items), {})
+
+    def least_on_device(self) -> int:
+        """The smallest `room` that `within` takes: the vectors, and slots that hold a row."""
+        return self.vectors + 2 * _smallest_slot(item for item in self.items if _away(item).may_stream)
+
+    def within(self, room: float) -> "Residency":
+        candidates = [item for item in self.items if item.wish.may_stay]
+        room -= self.vectors
+        spare = room - _bytes(candidates)
+        leaving = [item for item in self.items if not item.wish.may_stay]
+        if spare < 2 * _slot(leaving, room / 8):
+            kept = _most_read(candidates, room - 2 * _slot(self.items, room / 8))
+            leaving, spare = [item for item in self.items if item not in kept], room - _bytes(kept)
+        return replace(self, away={item: _away(item) for item in leaving}, slot=_slot(leaving, spare / 2))
+
+    def paged_past(self, room: float, device_is_host: bool) -> "Residency":
+        """With no more than `room` bytes of weights kept in the host's memory."""
+        on_host = self.items if device_is_host else list(self.away)
+        if _bytes(on_host) <= room:
+            return self
+        # Which experts are worth keeping is known only to the page cache. A stack of many tensors is always a copy.
+        copies = {item for item in on_host if len(item.matrix.slice.tensors) > 1}
+        dense = [item for item in on_host if item.part < Part.ROUTED_EXPERTS and item not in copies]
+        kept = copies | _most_read(dense, room - _bytes(copies) - self.window_bytes())
+        paged = {item: replace(self.away.get(item, Away()), paged=True) for item in on_host if item not in kept}
+        return replace(self, away=self.away | paged)
+
+    def window_bytes(self) -> int:
+        """The most of paged weights that is mapped at once."""
+        return min(WINDOW, max((item.nbytes for item in self.items), default=0)) + 2 * self.slot
+
+
+def _bytes(items: Iterable[Item]) -> int:
+    return sum(item.nbytes for item in items)
+
+
+def _most_read(items: Iterable[Item], room: float) -> set[Item]:
+    """Each part of a layer stays or goes as a whole."""
+    groups = defaultdict(list)
+    for item in items:
+        groups[not item.wish.resident, item.part, item.layer].append(item)
+    kept: set[Item] = set()
+    for _, group in sorted(groups.items()):
+        if _bytes(group) <= room:
+            kept.update(group)
+            room -= _bytes(group)
+    return kept
+
+
+def _away(item: Item) -> Away:
+    if not (usage := item.matrix.usage):  # a token reads one row of the embedding
+        return Away()
+    decode = _STREAM_FOR_DECODE / usage
+    prefill = decode if item.at_end else 1 if usage == 1 else _STREAM_EXPERTS_FOR_PREFILL / usage
+    asked = {"device": 1, "host": math.inf}
+    return Away(asked.get(item.wish.prefill_device or "", prefill), asked.get(item.wish.generate_device or "", decode))
+
+
+def _smallest_slot(items: Iterable[Item]) -> int:
+    return max(
+        (aligned(item.nbytes // math.prod(map(len, item.matrix.slice.ranges[:-1]))) for item in items), default=0
+    )
+
+
+def _slot(items: Iterable[Item], most: float) -> int:
+    """For those of `items` that would stream. With fewer than several loads, no copy would overlap any work."""
+    streamed = [item for item in items if _away(item).may_stream]
+    size = int(min(most, LARGEST_SLOT, _bytes(streamed) / 8))
+    return max(_smallest_slot(streamed), size - size % aligned(1))

@@ -1,0 +1,148 @@
+"""How one rank shares out its memory among weights, cache and a step. The planner prints it, and the rank obeys it."""
+
+import math
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from models.adapters.loading import adapter_bytes
+from models.cache import PAGE, pages_for
+from models.offload.placement import apply_rules
+from models.offload.residency import Item, Part, Residency
+from models.stage import Stage, weight_bytes
+from parallel.job import Job
+from parallel.planner.workspace import step_bytes
+from parallel.room import Room
+
+_CACHE_SHARE = 8  # once weights are offloaded anyway, the cache gets this part of the memory
+_START_UP = 24 << 20  # kernels and their checks
+_JITTER = 4 << 20  # of a process's size from run to run
+
+
+class Footprint:
+    """`stage` has no weights yet, and gets the job's rules applied to it."""
+
+    def __init__(self, job: Job, stage: Stage, room: Room) -> None:
+        self.job, self.stage, self.room = job, stage, room
+        self._whole = Residency.of(stage, apply_rules(stage, job.rules).wishes)
+        self.weight_bytes = weight_bytes(stage)
+        dtype = torch.int8 if job.cache_type == "int8" else torch.float32 if job.dtype == "float32" else torch.float16
+        self.kv_bytes_per_token = stage.kv_bytes_per_token(dtype)
+
+    @cached_property
+    def step_bytes(self) -> int:
+        """With the adapters, which are attached after the rules have been applied."""
+        return step_bytes(self.stage, self.job) + adapter_bytes(self.stage)
+
+    @cached_property
+    def residency(self) -> Residency:
+        room, on_card = self.room, self.room.device is not None
+        residency = self._placed(
+            room.device - self.step_bytes - self._reserved if room.device is not None else math.inf
+        )
+        beside = 0 if on_card else self.step_bytes + self._reserved
+        return residency.paged_past(room.host - self._fixed_on_host(residency) - beside, room.device_is_host)
+
+    @cached_property
+    def cache_bytes(self) -> int:
+        """The most that it may take. On the host, half of what is spare is left to other programs."""
+        return self._reserved + max(0, self.headroom_bytes // (2 if self.room.device is None else 1))
+
+    def pages_in(self, size: int) -> int:
+        return max(0, size // max(1, PAGE * self.kv_bytes_per_token) - 1)  # one is the runner's
+
+    @property
+    def wanted_cache_bytes(self) -> int:
+        return min(self._reserved, self._cache(self.job.cache_tokens[1]))
+
+    @property
+    def headroom_bytes(self) -> int:
+        """What is left on the device beside weights, a step and the cache that is set aside."""
+        if self.room.device is None:
+            return self.room.host - self._on_host() - self.step_bytes - self._reserved
+        return self.room.device - self.residency.device_bytes - self.step_bytes - self._reserved
+
+    @property
+    def peak_rss_bytes(self) -> int:
+        """An estimate, for a largest step and a sequence of the wanted context."""
+        unread = sum(item.nbytes for item in self._kept(self.residency) if item.part == Part.EMBEDDING)
+        return self._on_host() - unread + (self.step_bytes + self.wanted_cache_bytes) * (self.room.device is None)
+
+    def figures(self, rank: int) -> dict[str, Any]:
+        return {
+            "rank": rank,
+            "layers": list(self.stage.layers),
+            "weight_bytes": self.weight_bytes,
+            "device_weight_bytes": self.residency.device_bytes,
+            "kv_bytes_per_token": self.kv_bytes_per_token,
+        }
+
+    def problem(self) -> str | None:
+        """Why it does not fit, with the smallest budget that would."""
+        room, least, tokens = self.room, self._whole.least_on_device(), self.job.cache_tokens[0]
+        working = self.step_bytes + self._cache(tokens)
+        lower = f"lower engine.max_batch_tokens or engine.context (now {tokens} tokens of cache), or use more ranks"
+        if room.weights is not None and room.weights < least:
+            keys = "memory.weights" if room.device is not None else "memory.weights (or on a CPU, memory.device)"
+            return f"{keys} is too small for the norms and two slots of one row. It needs at least {_up(least)}."
+        if room.device is not None and room.device < least + working:
+            return (
+                f"The device has {_down(room.device)}, too little for the largest step even with every weight "
+                f"offloaded. It needs memory.device={_up(least + working)} to be free. Or {lower}."
+            )
+        if room.host < (needed := self._on_host() + (working if room.device is None else 0)):
+            return (
+                f"The host has {_down(room.host)}, too little for the largest step even with the weights left in "
+                f"their file. It needs memory.host={_up(needed + _JITTER)} to be free. Or {lower}."
+            )
+        return None
+
+    def _placed(self, on_card: float) -> Residency:
+        cap = math.inf if self.room.weights is None else self.room.weights
+        return self._whole.within(max(self._whole.least_on_device(), min(cap, on_card)))
+
+    @cached_property
+    def _reserved(self) -> int:
+        """For the cache, before any weight gets a place."""
+        least, fair, full = map(self._cache, self.job.cache_tokens)
+        room, unbounded = self.room, self._placed(math.inf)
+        if room.device is not None:
+            total, left = room.device, room.device - self.step_bytes
+            most_weights, least_weights = unbounded.device_bytes, self._whole.least_on_device()
+        else:
+            total, left = room.host, room.host - self.step_bytes - self._fixed_on_host(unbounded)
+            most_weights, least_weights = (
+                self._mapped(unbounded.paged_past(limit, room.device_is_host)) for limit in (math.inf, 0)
+            )
+        if most_weights + fair <= left:
+            return fair
+        return max(least, min(full, total // _CACHE_SHARE, left - least_weights))
+
+    def _cache(self, tokens: int) -> int:
+        return (pages_for(tokens) + 1) * PAGE * self.kv_bytes_per_token
+
+    def _on_host(self) -> int:
+        return self._fixed_on_host(self.residency) + self._mapped(self.residency)
+
+    def _fixed_on_host(self, residency: Residency) -> int:
+        """The process, and a device that is only a buffer in it."""
+        buffer = residency.vectors + 2 * residency.slot if self.room.device_is_host else residency.device_bytes
+        return self.room.process + _START_UP + (buffer if self.job.device == "cpu" else 0)
+
+    def _mapped(self, residency: Residency) -> int:
+        window = min(residency.away_bytes(paged=True), residency.window_bytes())
+        return sum(item.nbytes for item in self._kept(residency)) + window
+
+    def _kept(self, residency: Residency) -> list[Item]:
+        """The weights that stay in the host's memory."""
+        away, resident_too = residency.away, self.room.device_is_host
+        return [item for item in residency.items if (not away[item].paged if item in away else resident_too)]
+
+
+def _up(size: int) -> str:
+    return f"{-(-size // 2**20)}MiB" if size > 16 << 20 else f"{-(-size // 2**10)}KiB"
+
+
+def _down(size: int) -> str:
+    return f"{size >> 20}MiB" if size > 16 << 20 else f"{size >> 10}KiB"

@@ -1,0 +1,108 @@
+"""A mapping on given hardware, and the choice among mappings."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from models.adapters.loading import attach, read_adapter
+from models.families.base import Family
+from models.offload.placement import apply_rules
+from models.stage import Stage
+from models.weights.slices import Shard
+from parallel.job import Job
+from parallel.mapping import Mapping
+from parallel.plan import plan_stage, possible_mappings
+from parallel.planner.cluster import Seat
+from parallel.planner.costs import Estimate, estimate
+from parallel.planner.footprint import Footprint
+from parallel.request import MappingRequest, MemoryRequest
+from parallel.room import Room
+
+log = logging.getLogger(__name__)
+
+# A recording that is cut keeps what passes each cut, for every size. Past this, launches no longer matter much.
+_MOST_RECORDED_WITH_CUTS = 4
+
+
+class Plan:
+    def __init__(self, job: Job, seats: Sequence[Seat], footprint: Callable[[Mapping, int, Room], Footprint]) -> None:
+        self.mapping, self.seats, self._job, self._footprint = job.mapping, seats, job, footprint
+
+    @cached_property
+    def footprints(self) -> list[Footprint]:
+        return [self._footprint(self.mapping, rank, seat.room) for rank, seat in enumerate(self.seats)]
+
+    @cached_property
+    def largest(self) -> list[Footprint]:
+        """Each stage's largest shard in the least room that any rank of the stage has: enough to compare mappings."""
+        stages = []
+        for stage, group in enumerate(self.mapping.tp_groups[: self.mapping.pp_size]):
+            rooms = [seat.room for rank, seat in enumerate(self.seats) if self.mapping.stage(rank) == stage]
+            stages.append(self._footprint(self.mapping, group.start, min(rooms, key=_capacity)))
+        return stages
+
+    @cached_property
+    def estimate(self) -> Estimate:
+        return estimate(self.mapping, self.seats, self.largest)
+
+    @property
+    def seems_to_fit(self) -> bool:
+        return not any(footprint.problem() for footprint in self.largest)
+
+    def problem(self) -> str | None:
+        for rank, footprint in enumerate(self.footprints):
+            if problem := footprint.problem():
+                return problem if self.mapping.world_size == 1 else f"Rank {rank}: {problem}"
+        return None
+
+    def job(self) -> Job:
+        """With what the ranks must agree on."""
+        job = replace(self._job, rooms=tuple(seat.room for seat in self.seats))
+        if any(rule.replace for rule in job.rules):  # the user's code may do anything
+            return replace(job, most_recorded=0)
+        if any(footprint.residency.away for footprint in self.footprints):
+            return replace(job, most_recorded=_MOST_RECORDED_WITH_CUTS)
+        return job
+
+
+class Planner:
+    def __init__(self, job: Job, family: Family) -> None:
+        """The job's mapping and rooms are yet to be filled in."""
+        self._job, self._family, self._whole = job, family, Stage.whole(family)
+        self._adapters = [read_adapter(path, family) for path in job.adapters]
+        self._footprints: dict[tuple[range, Shard, Room], Footprint] = {}
+        applied = apply_rules(self._whole, job.rules).applied
+        for number, rule in enumerate(job.rules):
+            if number not in applied:
+                said = rule.match.model_dump(mode="json", exclude_none=True)
+                log.warning("Placement rule %d matches no module that the rules before it leave: %s", number + 1, said)
+
+    def check(self, request: MappingRequest, budgets: MemoryRequest, ranks: int) -> None:
+        """Refuse what is wrong on any hardware, before there are ranks to ask."""
+        possible_mappings(self._family, self._whole, request, [1] * ranks)
+        budgets.of(0, ranks)
+
+    def plans(self, request: MappingRequest, seats: Sequence[Seat]) -> list[Plan]:
+        mappings = possible_mappings(self._family, self._whole, request, [_capacity(seat.room) for seat in seats])
+        return [Plan(replace(self._job, mapping=mapping), seats, self._footprint) for mapping in mappings]
+
+    def _footprint(self, mapping: Mapping, rank: int, room: Room) -> Footprint:
+        if (key := (mapping.layers(rank), mapping.shard(rank), room)) not in self._footprints:
+            self._footprints[key] = Footprint(self._job, plan_stage(self._family, mapping, rank), room)
+            attach(self._footprints[key].stage, self._adapters, torch.device("meta"))
+        return self._footprints[key]
+
+
+def ranked(plans: Iterable[Plan]) -> list[Plan]:
+    """Those that fit come first, and among them the best for latency and throughput alike."""
+    if len(plans := list(plans)) == 1:
+        return plans
+    return sorted(plans, key=lambda plan: (not plan.seems_to_fit, -plan.estimate.merit))
+
+
+def _capacity(room: Room) -> int:
+    """For weights, roughly."""
+    return max(1, min(limit for limit in (room.device or room.host, room.weights) if limit is not None))

@@ -1,0 +1,26 @@
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Room:
+    """The bytes that one rank may use."""
+
+    host: int  # for the whole process
+    process: int  # of those, what it takes before it has a model
+    device: int | None = None  # None where there is no card
+    weights: int | None = None  # on the device
+
+    def within(self, device: int | None, host: int | None, weights: int | None) -> "Room":
+        """With the user's budgets. Without a card, the device holds nothing but weights."""
+        room = replace(self, host=_least(self.host, host) or 0, weights=weights)
+        if self.device is None:
+            return replace(room, weights=_least(weights, device))
+        return replace(room, device=_least(self.device, device))
+
+    @property
+    def device_is_host(self) -> bool:
+        return self.device is None and self.weights is None
+
+
+def _least(*limits: int | None) -> int | None:
+    return min((limit for limit in limits if limit is not None), default=None)

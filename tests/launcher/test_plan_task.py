@@ -1,0 +1,83 @@
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from benchmarks import shapes
+
+GIB = 1 << 30
+
+
+@pytest.fixture(scope="module")
+def r1(tmp_path_factory):
+    """DeepSeek-R1's 58 expert layers, 130 GiB of holes."""
+    shapes.write(shapes.MODELS["r1-58layers"], path := tmp_path_factory.mktemp("r1") / "m.gguf", hollow=True)
+    return path
+
+
+@pytest.fixture
+def plan(ggufrun):
+    def run(model, *arguments):
+        done = ggufrun("task=plan", f"model={model}", "report=plan.json", *arguments)
+        assert done.status == 0, done
+        return json.loads(Path("plan.json").read_text()), done.out
+
+    return run
+
+
+def best_command(out):
+    return shlex.split(out.split("The best mapping:\n")[1].splitlines()[0])
+
+
+def test_r1_fits_two_h100s_and_no_context_that_they_cannot_hold(plan, r1):
+    report, out = plan(r1, "cluster=2xh100")
+    assert report["fits"] and "It fits" in out and "Offloaded" not in out
+    assert [rank["device_weight_bytes"] for rank in report["ranks"]] == [r["weight_bytes"] for r in report["ranks"]]
+    report, out = plan(r1, "cluster=2xh100", "engine.context=3000000")
+    assert not report["fits"] and "It needs memory.device=" in out and "best mapping" not in out
+
+
+def test_one_4090_leaves_only_routed_experts_on_the_host(plan, r1):
+    report, out = plan(r1, "cluster=1x4090")
+    [line] = [line for line in out.splitlines() if line.startswith("Offloaded")]
+    assert report["fits"] and 10 * GIB < report["ranks"][0]["device_weight_bytes"] < 20 * GIB
+    assert line.startswith("Offloaded to the host: routed experts 11") and "attention" not in line
+
+
+def test_tensor_parallel_groups_stay_inside_a_node(plan, r1):
+    _, out = plan(r1, "cluster=2x8xa100", "input=in.jsonl", "output=out.jsonl", "sbatch=job.sbatch")
+    command = best_command(out)
+    assert (
+        command[:2] == ["srun", "--nodes=2"] and "output=out.jsonl" in command and "mapping.tp_size=16" not in command
+    )
+    assert "--nodes=2" in Path("job.sbatch").read_text() and not Path("out.jsonl").exists()
+
+
+def test_unequal_cards_get_unequal_stages(plan, r1, tmp_path):
+    (tmp_path / "c.yaml").write_text("nodes:\n  - {cards: [h200, {memory: 48GiB}], memory: 64GiB}\n")
+    report, out = plan(r1, "cluster=c.yaml")
+    large, small = report["ranks"]
+    assert "Offloaded" not in out and len(large["layers"]) > 2.5 * len(small["layers"])
+
+
+@pytest.mark.parametrize("budget", ["null", "500KiB"])
+def test_the_printed_command_runs_and_loads_what_was_planned(plan, ggufrun, zoo, budget):
+    odd = ["prompt=it's ${x}, [a]", "sampling.stop=a'b", "sampling.max_tokens=2", f"memory.weights={budget}"]
+    planned, out = plan(zoo.get("deepseek-v3").path, *odd)
+    assert odd[0] in best_command(out) and ggufrun(*best_command(out)[1:], "report=run.json").status == 0
+    [ran] = json.loads(Path("run.json").read_text())["ranks"]
+    assert {**planned["ranks"][0], "peak_rss_bytes": ran["peak_rss_bytes"]}.items() <= ran.items()
+
+
+@pytest.mark.parametrize(
+    ("argument", "named"),
+    [
+        ("cluster=3xh100", "1x4090"),
+        ("cluster={nodes:[{cards:[v100],memory:1GiB}]}", "give its memory"),
+        ("cluster={nodes:[{cards:[h100]}]}", "nodes entry 1 memory"),
+        ("cluster={nodes:[{memory:1GiB,count:1000,ranks:1000}]}", "at most 4096"),
+    ],
+)
+def test_a_bad_cluster_is_refused(ggufrun, zoo, argument, named):
+    ggufrun("task=plan", f"model={zoo.get('llama').path}", argument).assert_refused(named)
