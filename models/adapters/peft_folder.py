@@ -32,12 +32,12 @@ _UNSUPPORTED = (
     "modules_to_save",
     "lora_bias",
     "trainable_token_indices",
-    "target_parameters",
     "layer_replication",
     "alora_invocation_tokens",
     "use_qalora",
     "use_bdlora",
     "arrow_config",
+    "kasa_config",
 )
 # The modules of transformers that can be trained here, by the names of their weights in a GGUF block.
 _MODULES = {
@@ -107,11 +107,14 @@ def _read_lora(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor],
     for module, pair in pairs.items():
         if len(pair) < 2 or len(pair["A"]) != pair["B"].shape[1]:
             raise UserError(f"lora={folder} has no matching lora_A and lora_B for {module}. Save the adapter again.")
+        a, b = pair["A"], pair["B"]
+        if module.removesuffix(".base_layer").endswith(".experts"):
+            module, a, b = _of_all_experts(module.removesuffix(".base_layer"), a, b, family)
         # A name that the model lacks is kept, to be told as a mismatch.
-        name = "output" if module == "lm_head" else names.get_name(_EXPERT.sub("", module)) or module
-        a, b = (pair["B"].T, pair["A"].T) if name == "token_embd" else (pair["A"], pair["B"])
+        name = "output" if module == "lm_head" else _gguf_name(module, names) or module
+        a, b = (b.T, a.T) if name == "token_embd" else (a, _reordered(name, b, family, to_gguf=True))
         with reading(folder / CONFIG):
-            found = Factors(a, _reordered(name, b, family, to_gguf=True), settings.scale(module, len(a)))
+            found = Factors(a, b, settings.scale(module, a.shape[-2]))
         if expert := _EXPERT.search(module):
             experts[name][int(expert[1])] = found
         else:
@@ -119,6 +122,24 @@ def _read_lora(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor],
     factors |= {name: _stacked(folder, name, each, family) for name, each in experts.items()}
     _check_depth(folder, config, factors, family)
     return factors
+
+
+def _gguf_name(module: str, names: gguf.TensorNameMap) -> str | None:
+    if module.endswith(".experts.gate_up_proj"):  # which the map has only for files that keep the two together
+        gate = names.get_name(module.replace("gate_up_proj", "gate_proj"))
+        return gate and gate.replace("ffn_gate", "ffn_gate_up")
+    return names.get_name(_EXPERT.sub("", module))
+
+
+def _of_all_experts(module: str, a: Tensor, b: Tensor, family: Family) -> tuple[str, Tensor, Tensor]:
+    """transformers 5 stacks a layer's experts. peft joins their ranks, and only the shape says which weight it is."""
+    keys = family.keys
+    count = keys.get("expert_count", int, 0)
+    inner = keys.get("expert_feed_forward_length", int, keys.get("feed_forward_length", int, 0))
+    if count < 1 or len(a) % count:
+        return module, a, b
+    weight = "down_proj" if (len(b), a.shape[1]) == (family.width, inner) else "gate_up_proj"
+    return f"{module}.{weight}", a.unflatten(0, (count, -1)), b.unflatten(1, (-1, count)).permute(2, 0, 1)
 
 
 def _unsupported(folder: Path, what: str) -> UserError:
@@ -181,8 +202,7 @@ def write(folder: Path, factors: dict[str, Factors], family: Family, base: str |
         "lora_alpha": alpha,
         "rank_pattern": {module: own for module, own in ranks.items() if own != rank},
         "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
-        # Whole paths, in a pattern: peft takes a listed gate_proj of a mixture to mean its routed experts.
-        "target_modules": "|".join(map(re.escape, ranks)),
+        "target_modules": list(ranks),  # whole paths: peft takes a bare gate_proj to mean the routed experts too
     }
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")

@@ -1,0 +1,103 @@
+"""The loss and the adapter's gradients against transformers with peft, on the dequantized weights."""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from launcher import convert
+from tests import tiny
+from tests.adapting import answers, as_q4_0, assert_close, logprobs_of, lora_parameters, loss_of, with_lora
+from tests.editing import Editable
+from tests.end_to_end.train_cases import run_case
+from tests.models.test_families import as_old_latent_layout
+from tests.running import run, torchrun
+from tests.zoo import EXACT, EXACT_TOLERANCE
+
+TOLERANCE = 1e-4
+ROWS = answers()
+SMALL_PASSES = {"finetune": {"micro_batch_tokens": 20}}
+NO_KV_B = r".*\.(q_._proj|kv_a_proj_with_mqa|o_proj)"
+
+
+@dataclass
+class Expected:
+    settings: dict
+    loss: float
+    gradients: dict
+    logprobs: list[float]
+
+    def check(self, folder, context=None, tolerance=TOLERANCE):
+        results = json.loads((folder / "results.json").read_text())
+        assert results["loss"] == pytest.approx(self.loss, rel=tolerance), context
+        assert_close(load_file(folder / "adapter_model.safetensors"), self.gradients, tolerance, context)
+        norm = sum(float(gradient.square().sum()) for gradient in self.gradients.values()) ** 0.5
+        assert results["squared_norm"] ** 0.5 == pytest.approx(norm, rel=tolerance), context
+        if tolerance == TOLERANCE:
+            assert results["scored"][-len(self.logprobs) :] == pytest.approx(self.logprobs, abs=EXACT_TOLERANCE), (
+                context
+            )
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    @cache
+    def make(family, quant="Q4_0", **lora):
+        folder = tmp_path_factory.mktemp(family)
+        model = tiny.build(family, folder / "source")
+        convert(folder / "source", folder / "m.gguf", quant)
+        model = with_lora(as_q4_0(model) if quant == "Q4_0" else model, folder / "lora", **lora)
+        (loss := loss_of(model, ROWS)).backward()
+        gradients = {name: value.grad for name, value in lora_parameters(model).items()}
+        settings = {"model": str(folder / "m.gguf"), "lora": str(folder / "lora")}
+        return Expected(settings, loss.item(), gradients, logprobs_of(model, ROWS[0]).tolist())
+
+    return make
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["llama3", "qwen2", "qwen3", "command-r-qk-norm", "mixtral", "qwen2moe", "deepseek-v2-lite", "deepseek-v3"],
+)
+def test_one_rank(expected, tmp_path, family):
+    run_case(expected(family).settings | EXACT, ROWS, tmp_path / "out")
+    expected(family).check(tmp_path / "out")
+
+
+@pytest.mark.parametrize("recompute", [True, False])
+def test_the_fast_kernels_on_weights_that_they_do_not_round(expected, tmp_path, recompute):
+    """With no adapter on kv_b, latent attention also takes its expanded form."""
+    case = expected("deepseek-v3", "F32", modules=NO_KV_B)
+    as_old_latent_layout(file := Editable(case.settings["model"]))
+    model = {"model": file.save(tmp_path / "old.gguf")} if recompute else {}
+    settings = {"kernels": "cpu", "dtype": "float32", "finetune": {"activation_checkpointing": recompute}}
+    run_case(case.settings | settings | model, ROWS, tmp_path / "out")
+    case.check(tmp_path / "out")
+
+
+def test_the_fast_kernels_on_packed_weights(expected, tmp_path):
+    """Going forward they round activations to 8 bits, an error of 0.7% in each product."""
+    run_case(expected("llama3").settings | {"kernels": "cpu"}, ROWS, tmp_path / "out")
+    expected("llama3").check(tmp_path / "out", tolerance=0.1)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layouts"),
+    [(2, [(1, 2, 1), (1, 1, 2), (2, 1, 1)]), (4, [(1, 2, 2), (2, 2, 1), (2, 1, 2), (1, 1, 4)])],
+)
+def test_every_layout(expected, tmp_path, ranks, layouts):
+    """Four shards share KV heads and are uneven, and some of DeepSeek's shared expert are empty."""
+    cases = {}
+    for dp, pp, tp in layouts:
+        for family in ["llama3", "deepseek-v3", *(["qwen2", "command-r-qk-norm"] if tp == 4 else [])]:
+            mapping = {"mapping": {"dp_size": dp, "pp_size": pp, "tp_size": tp}}
+            cases[f"{family}-{dp}x{pp}x{tp}"] = expected(family), mapping | EXACT | SMALL_PASSES
+    given = [{"settings": case.settings | own, "rows": ROWS, "folder": name} for name, (case, own) in cases.items()]
+    (tmp_path / "cases.json").write_text(json.dumps(given))
+    done = run(*torchrun(ranks), Path(__file__).with_name("train_cases.py"), "cases.json", cwd=tmp_path)
+    assert done.status == 0, done.err
+    for name, (case, _) in cases.items():
+        case.check(tmp_path / name, name)
