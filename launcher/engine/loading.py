@@ -4,6 +4,8 @@ import logging
 from contextlib import ExitStack
 from dataclasses import replace
 
+import torch
+
 from launcher.engine.adapters import check_adapters
 from launcher.engine.capacity import size_cache
 from launcher.engine.jobs import job_for
@@ -65,3 +67,5 @@ def _announce(plan: Plan, device: str) -> None:
         log.info("%d ranks on %s: %s", ranks, device, " ".join(overrides_for(plan.mapping, prefix="")))
     if offloaded := offloading(plan):
         log.info("Offloading %s.", offloaded)
+        if device == "cuda" and (cards := torch.cuda.device_count()) > ranks:
+            log.info("This host has %d cards. task=plan gives the command that uses them all.", cards)

@@ -1,13 +1,13 @@
 """Speed on made-up prompts, beside what the devices can do at best."""
 
 import random
-from contextlib import closing
 from dataclasses import replace
 
 from launcher.engine.runtime import Runtime
 from launcher.rows.prompts import Prompt
 from launcher.settings import Config, Sampling
 from launcher.tasks.paths import Paths
+from launcher.tasks.running import running
 from models.errors import UserError
 
 _PROMPT, _NEW, _TOGETHER = 2048, 128, 16  # tokens, tokens, sequences
@@ -20,7 +20,8 @@ def run(config: Config) -> int:
     paths = Paths(config)
     # A cache no larger than the runs need leaves room for the measurements.
     limits = replace(config.engine, cache_tokens=config.engine.cache_tokens or max(_CACHE, config.engine.context or 0))
-    with closing(Runtime(replace(config, engine=limits))) as runtime:
+    limits = replace(limits, prefix_cache=False, draft=None)  # its prompts repeat, and its steps are what it times
+    with running(replace(config, engine=limits), paths) as runtime:
         ranks = runtime.pipeline.call("ceilings")
         stages = [ranks[group.start : group.stop] for group in runtime.mapping.tp_groups[: runtime.mapping.pp_size]]
         # One sequence passes the stages in turn, while a prompt's chunks keep them all busy.
@@ -42,7 +43,6 @@ def run(config: Config) -> int:
         rate = _rate(runtime, "decode", 1, 1, new)
         _show("decode, 1 sequence", rate, f"{rate * decode_s:.0%} of the memory bandwidth")
         _show(f"decode, {together} sequences", _rate(runtime, "decode", together, 1, new))
-        paths.write_report(runtime.report())
     return 0
 
 

@@ -6,7 +6,6 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from models.sources.remote import header_of
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -21,6 +20,7 @@ from launcher.tasks.paths import Paths
 from models.cache import PAGE
 from models.errors import UserError
 from models.families import family_of
+from models.sources.remote import header_of
 from parallel import hardware, memory
 from parallel.planner.cluster import Cluster
 from parallel.planner.plans import Plan, Planner, ranked

@@ -38,3 +38,15 @@ def test_the_defaults_fall_back_on_nothing_and_draw_as_a_cpu_does(zoo):
         ours, expected = (engine.generate(ROWS * 10, **drawing) for engine in (card, cpu))
         assert sum(a["token_ids"] == b["token_ids"] for a, b in zip(ours, expected, strict=True)) >= 27  # but near ties
         assert card.report()["fallbacks"] == []
+
+
+@pytest.mark.parametrize("mapping", [on(1, 1), on(1, 2)], ids=str)
+@pytest.mark.parametrize("placement", [None, "experts_on_host", "stream_everything"])
+def test_offloading_changes_no_answer(zoo, placement, mapping):
+    specimen = zoo.get("deepseek-v3")
+    offload = {"placement": placement, "memory": {"weights": "400KiB"}, "mapping": mapping}
+    with Engine(specimen.path, kernels="triton", dtype="float32", **offload, **SETTINGS) as engine:
+        [scored] = engine.score({"prompt_ids": TEXT})
+        assert scored["logprobs"] == pytest.approx(specimen.logprobs, abs=EXACT_TOLERANCE)
+        assert engine.generate(ROWS)[0]["token_ids"] == specimen.greedy
+        assert engine.report()["ranks"][0]["streamed_bytes"] > 0

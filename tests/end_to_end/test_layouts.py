@@ -32,6 +32,10 @@ def cases_for(zoo, folder, ranks):
             if ranks % groups == 0:
                 mapping = {"mapping": {"tp_size": ranks, "moe_ep_size": groups}}
                 cases[f"{family} ep {groups}"] = zoo.get(family), mapping | FLOAT_KERNELS
+    for placement in [None, "experts_on_host", "stream_everything"] if ranks == 4 else []:
+        # The ranks of a stage offload different weights, and must still pad their steps alike.
+        offload = {"placement": placement, "memory": {"weights": ["60KiB", "1GiB", "1GiB", "300KiB"]}}
+        cases[f"{placement} 2x2"] = zoo.get("deepseek-v3"), {"mapping": {"pp_size": 2}} | offload | FLOAT_KERNELS
     for family, change in OTHER_LAYOUTS if ranks == 3 else []:
         specimen = zoo.get(family)
         change(file := Editable(specimen.path))

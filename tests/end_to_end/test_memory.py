@@ -1,6 +1,8 @@
 import json
 import random
 
+import pytest
+
 from benchmarks import shapes
 from launcher import convert
 from tests import tiny
@@ -16,14 +18,28 @@ def ranks_after(folder, length, *arguments):
     return json.loads((folder / "r.json").read_text())["ranks"]
 
 
-def test_a_rank_holds_little_more_than_its_slice(zoo, tmp_path):
-    shapes.write(shapes.MODELS["llama-1b"], large := tmp_path / "m.gguf")
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    shapes.write(shapes.MODELS["llama-1b"], path := tmp_path_factory.mktemp("large") / "m.gguf", hollow=True)
+    yield path
+    path.unlink()
+
+
+def test_the_plan_predicts_the_peak_and_a_host_budget_holds(large, tmp_path):
+    arguments = f"model={large}", "engine.context=64"
+    [planned], [ran] = (ranks_after(tmp_path, 60, *arguments, f"task={task}") for task in ("plan", "generate"))
+    assert planned["weight_bytes"] == ran["weight_bytes"]
+    assert planned["peak_rss_bytes"] == pytest.approx(ran["peak_rss_bytes"], rel=0.1)
+    budget = ran["peak_rss_bytes"] - ran["weight_bytes"] * 2 // 3
+    assert ranks_after(tmp_path, 60, *arguments, f"memory.host={budget}")[0]["peak_rss_bytes"] < budget
+
+
+def test_a_rank_holds_little_more_than_its_slice(zoo, large, tmp_path):
     bare = ranks_after(tmp_path, 40, f"model={zoo.get('llama').path}", "mapping.tp_size=2")
     for mapping in ("mapping.tp_size=2", "mapping.pp_size=2"):
         for rank, baseline in zip(ranks_after(tmp_path, 40, f"model={large}", mapping), bare, strict=True):
             assert rank["weight_bytes"] < 0.65 * large.stat().st_size
             assert rank["peak_rss_bytes"] - baseline["peak_rss_bytes"] < 1.25 * rank["weight_bytes"]
-    large.unlink()
 
 
 def test_a_long_prompt_needs_no_full_score_matrix(tmp_path):

@@ -1,6 +1,7 @@
 """The parts of running on a card that a CPU can stand in for."""
 
 import logging
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from gguf import GGMLQuantizationType as QuantType
 
 from launcher import Engine, UserError
 from models.kernels.cpu.kernels import CpuKernels
-from models.kernels.graphs import LADDER
+from models.kernels.graphs import LADDER, Graphs
 from models.kernels.interface import RecordingFailed
 from models.kernels.reference.kernels import ReferenceKernels
 from models.weights.packed import Packed
@@ -116,3 +117,34 @@ def test_an_nccl_error_keeps_its_cause():
 def test_the_reference_does_not_overflow_in_float16():
     ones = Packed(torch.ones(1, 32).view(torch.uint8), QuantType.F32)
     assert ReferenceKernels(torch.float16).matmul(torch.full((1, 32), 3000.0), ones).item() == 96000
+
+
+def test_a_capture_is_cut_around_work_on_the_host(monkeypatch):
+    events, open_graphs = [], []
+
+    class Graph(list):
+        def replay(self):
+            events.append(list(self))
+
+    @contextmanager
+    def capturing(graph, pool, capture_error_mode):
+        open_graphs.append(graph)
+        yield
+        open_graphs.pop()
+
+    stand_ins = {"CUDAGraph": Graph, "graph": capturing, "stream": nullcontext}
+    for name, stand_in in (stand_ins | {"graph_pool_handle": list, "current_stream": list}).items():
+        monkeypatch.setattr(torch.cuda, name, stand_in)
+    monkeypatch.setattr(torch, "empty", lambda shape, device: torch.zeros(shape))
+    graphs = Graphs()
+
+    def step():
+        open_graphs[-1].append("before")
+        out = graphs.outside(lambda: events.append("host") or torch.ones(2), (2,))
+        open_graphs[-1].append("after")
+        return out
+
+    replay = graphs.capture(step)
+    assert not events and not open_graphs
+    assert replay().tolist() == [1, 1] and events == [["before"], "host", ["after"]]
+    assert graphs.outside(lambda: "at once", ()) == "at once"
