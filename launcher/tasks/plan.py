@@ -28,7 +28,7 @@ from parallel.planner.words import offloading, overrides_for, size
 from parallel.request import MappingRequest
 from parallel.survey import this_machine
 
-_MOST_LISTED = 12
+_MOST_LISTED = 16
 _ONLY_FOR_PLANNING = ("task", "cluster", "sbatch", "report", "mapping")
 
 
@@ -46,7 +46,8 @@ def run(config: Config) -> int:
         planner.plans(config.mapping, cluster.seats(_world_size(config.mapping, cluster), config.memory, process))
     )
     # As in a run, replicas are made only where the user asks for them.
-    best = min(plans, key=lambda plan: plan.mapping.dp_size)
+    fewest = min(plan.mapping.dp_size for plan in plans)
+    best, *_ = plans = sorted(plans, key=lambda plan: plan.mapping.dp_size > fewest)
     fastest = max(plans, key=lambda plan: (plan.seems_to_fit, plan.estimate.batch))
 
     _show(_ranks(best))
@@ -97,7 +98,7 @@ def _ranks(plan: Plan) -> Table:
 
 def _ranking(plans: list[Plan]) -> Table:
     columns = "dp", "pp", "tp", "fits", "ms a token", "batch tokens/s", "prefill tokens/s"
-    table = _table("Mappings, best first. Speeds are estimates from bandwidths and links.", *columns)
+    table = _table("Mappings, best first, and then those with replicas. Speeds are estimates.", *columns)
     for plan in plans:
         mapping, speed = plan.mapping, plan.estimate
         fits = "offloaded" if any(footprint.residency.away for footprint in plan.largest) else "yes"

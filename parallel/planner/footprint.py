@@ -47,7 +47,8 @@ class Footprint:
     @cached_property
     def cache_bytes(self) -> int:
         """The most that it may take. On the host, half of what is spare is left to other programs."""
-        return self._reserved + max(0, self.headroom_bytes // (2 if self.room.device is None else 1))
+        spare = self.headroom_bytes - (self._reserved - self.wanted_cache_bytes)
+        return self._reserved + max(0, spare // (2 if self.room.device is None else 1))
 
     def pages_in(self, size: int) -> int:
         return max(0, size // max(1, PAGE * self.kv_bytes_per_token) - 1)  # one is the runner's
@@ -58,10 +59,10 @@ class Footprint:
 
     @property
     def headroom_bytes(self) -> int:
-        """What is left on the device beside weights, a step and the cache that is set aside."""
-        if self.room.device is None:
-            return self.room.host - self._on_host() - self.step_bytes - self._reserved
-        return self.room.device - self.residency.device_bytes - self.step_bytes - self._reserved
+        """What is left on the device beside weights, a step and the wanted cache."""
+        room = self.room
+        left = room.host - self._on_host() if room.device is None else room.device - self.residency.device_bytes
+        return left - self.step_bytes - self.wanted_cache_bytes
 
     @property
     def peak_rss_bytes(self) -> int:
