@@ -6,15 +6,89 @@ import logging
 import os
 import signal
 import sys
-from typing import NoReturn
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, NoReturn
 
-from launcher.config import for_each_job
-from launcher.settings import Config
+from launcher import preemption
+from launcher.arguments import WRITTEN
+from launcher.config import JobFailed, compose_all, for_each_job
+from launcher.ending import handling_signals
+from launcher.settings import Config, flatten
 from models.errors import RankLost, UserError
 from parallel.place import given_place
+from parallel.watchdog.alarm import on_rank_lost
+from parallel.watchdog.given import given_guard
+from parallel.watchdog.guard import Guard
+
+Job = Callable[[Config], int]
 
 
 def main() -> NoReturn:
+    sys.exit(_program(lambda job: for_each_job(job, _submitted), compose_all)[0])
+
+
+def _submitted(config: Config) -> None:
+    """One job of a sweep, in each of the tasks that submitit has started for it."""
+    status, message = _program(lambda job: job(config), lambda: [config])
+    if status == os.EX_TEMPFAIL:
+        sys.exit(status)  # with no result, for which the sweep goes on waiting
+    if status:
+        raise JobFailed(status, message)
+
+
+def _program(run: Callable[[Job], int], own_configs: Callable[[], list[Config]]) -> tuple[int, str | None]:
+    """Gives the exit status, and the error that it has shown."""
+    _set_up_output()
+    lost: list[str] = []
+    guard, message = None, None
+    Guard.owns_process = True
+    try:
+        with on_rank_lost(lost.append):
+            try:
+                if (place := given_place()) is not None and place.size > 1:
+                    guard = given_guard()
+                    if place.rank > 0:
+                        return _follow(guard, own_configs), None
+                with handling_signals():
+                    status = run(_Tasks())
+            except preemption.Preempted:
+                status = preemption.requeue()
+            except (UserError, RankLost) as error:
+                status, message = 2 if isinstance(error, UserError) else 1, str(error)
+            except JobFailed as error:
+                status, message = error.status, str(error)
+            except BrokenPipeError:  # as after `| head`
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                status = 128 + signal.SIGPIPE
+            except KeyboardInterrupt:
+                status = 128 + signal.SIGINT
+            except SystemExit as stop:  # --help, a bad flag, or SIGTERM
+                status = int(stop.code or 0)
+            status, message = _conclude(status, message, lost, guard)
+    finally:
+        Guard.owns_process = False
+        if guard is not None:
+            guard.finish(1)  # after a traceback; otherwise it is finished already
+    return status, message
+
+
+def _conclude(status: int, message: str | None, lost: list[str], guard: Guard | None) -> tuple[int, str | None]:
+    """A lost rank is the cause of whatever came after it. It is told before the others exit, and Slurm reacts."""
+    if guard is not None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends one when the first rank exits with an error
+    if lost:
+        status, message = 2 if status == 2 else 1, lost[0]
+    if message:
+        print(f"ggufrun: error: {message}", file=sys.stderr, flush=True)
+    if guard is not None:
+        guard.finish(status)
+        if lost and not message:
+            return _conclude(status, None, lost, None)
+    return status, message
+
+
+def _set_up_output() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     handler = logging.StreamHandler()
@@ -23,39 +97,36 @@ def main() -> NoReturn:
         logger.setLevel(logging.INFO)
         logger.handlers, logger.propagate = [handler], False
 
-    place = None
+
+def _follow(guard: Guard, own_configs: Callable[[], list[Config]]) -> int:
+    logging.getLogger("launcher").setLevel(logging.ERROR)  # rank 0 gives the same warnings
+    guard.leave_signals_to_rank_0()
     try:
-        if (place := given_place()) is not None:
-            from parallel.launch import follow_unless_first
+        settings: list[dict[str, Any]] | str = list(map(_compared, own_configs()))
+    except UserError as error:  # told only if rank 0 has not met the same
+        settings = str(error)
 
-            follow_unless_first()
-        else:  # unwind, so that the other ranks and any half-written file go too
-            for ending in (signal.SIGTERM, signal.SIGHUP):
-                if signal.getsignal(ending) != signal.SIG_IGN:  # as under nohup
-                    signal.signal(ending, lambda number, _: sys.exit(128 + number))
-        status = for_each_job(_run_task)
-    except UserError as error:
-        print(f"ggufrun: error: {error}", file=sys.stderr)
-        status = 2
-    except RankLost as error:
-        print(f"ggufrun: error: {error}", file=sys.stderr)
-        status = 1
-    except BrokenPipeError:  # as after `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 128 + signal.SIGPIPE
-    except KeyboardInterrupt:
-        status = 128 + signal.SIGINT
-    except SystemExit as stop:  # --help, a bad flag, SIGTERM, or a follower that is done
-        status = int(stop.code or 0)
+    from parallel.follower import follow
 
-    if place is not None and place.rank == 0:
-        from parallel.launch import finish
-
-        finish(status)
-    sys.exit(status)
+    return follow(guard, settings)
 
 
-def _run_task(config: Config) -> int:
-    # Imported late, so that --help and task=tokenize do not wait for torch.
-    status: int = importlib.import_module(f"launcher.tasks.{config.task}").run(config)
-    return status
+def _compared(config: Config) -> dict[str, Any]:
+    """Only rank 0 writes files, and their names may hold the time."""
+    return {key: value for key, value in flatten(asdict(config)).items() if key not in WRITTEN}
+
+
+class _Tasks:
+    """Runs one job after another."""
+
+    number = 0
+
+    def __call__(self, config: Config) -> int:
+        # Imported late, so that --help and task=tokenize do not wait for torch.
+        if (place := given_place()) is not None and place.size > 1:
+            from parallel.launch import given_world
+
+            given_world().ask(["compare", [self.number, _compared(config)]], bool)
+            self.number += 1
+        status: int = importlib.import_module(f"launcher.tasks.{config.task}").run(config)
+        return status

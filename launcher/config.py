@@ -1,11 +1,15 @@
 """Hydra, from the command line to a frozen `Config`. Nothing below this file knows of it."""
 
+import io
 import json
 import os
 import re
+import socket
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import cast
 
 import hydra
@@ -27,12 +31,44 @@ class _PastHydra(BaseException):
     """Carries a job's error. Hydra would catch an `Exception`, and print the whole command line before it."""
 
 
-def for_each_job(job: Callable[[Config], int]) -> int:
-    """Run the command line's job, or with --multirun each of them, and give the worst status."""
-    statuses = [0]
+class JobFailed(Exception):
+    """Comes back from a job that ran in another process. Its arguments are the exit status and the error."""
+
+    @property
+    def status(self) -> int:
+        return int(self.args[0])
+
+    def __str__(self) -> str:
+        return self.args[1] or f"A job of the sweep ended with status {self.status}. See its log in hydra.sweep.dir."
+
+
+def compose_all() -> list[Config]:
+    """The configs that the command line makes, with nothing shown or left behind."""
+    configs: list[Config] = []
+
+    def note(config: Config) -> int:
+        configs.append(config)
+        return 0
+
+    with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+        sys.argv.append(f"hydra.sweep.dir='{folder}'")
+        with suppress(SystemExit):  # --help, or a bad flag
+            for_each_job(note, repr)
+    return configs
+
+
+def for_each_job(job: Callable[[Config], int], submitted: Callable[[Config], object]) -> int:
+    """Run the command line's job, or with --multirun each of them, and give the worst status.
+
+    A launcher such as submitit runs them in other processes, where `submitted` takes the place of `job`.
+    """
+    statuses, here = [0], _process()
 
     @hydra.main(config_path=str(_FOLDER), config_name="config", version_base="1.3")
     def run(composed: DictConfig) -> None:
+        if _process() != here:
+            submitted(_frozen(composed))
+            return
         try:
             statuses.append(job(_frozen(composed)))
         except Exception as error:
@@ -48,11 +84,19 @@ def for_each_job(job: Callable[[Config], int]) -> int:
             raise carrier.args[0] from None
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise _explain(error) from error
+    except RuntimeError as error:
+        if not type(error).__module__.startswith("submitit."):  # which is slow to import
+            raise
+        raise JobFailed(1, f"Slurm did not run a job of the sweep to its end: {error}") from error
     except ValueError as error:
         if "Config group override" not in str(error):
             raise
         raise UserError("A preset such as mapping= cannot be null. Leave it out.") from error
     return max(statuses)
+
+
+def _process() -> tuple[str, int]:
+    return socket.gethostname(), os.getpid()
 
 
 def _frozen(composed: DictConfig) -> Config:

@@ -7,7 +7,7 @@ class BadModelFile(UserError):
 
 
 class RankLost(Exception):
-    """Another rank has gone, and says why itself if it can."""
+    """A rank was killed, frozen or cut off, or has failed. The job is over."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,59 +1,72 @@
-"""Every rank but 0. A follower reads no config: it does what rank 0's messages say.
+"""Every rank but 0. A follower does what rank 0's messages say. Its own config is only compared with rank 0's.
 
-A message is [verb, argument]. For each model they are "load", then any number of "step" and of "call", which names a
-method of `Rank`, then "stop". At the very end come "ending" and "exit".
+A message is [verb, argument]. "compare" opens a job. For each model come questions about its files, "survey" and
+"load", then any number of "step" and of "call", which names a method of `Rank`, then "stop".
 """
 
+import faulthandler
+import json
 import logging
-import signal
-import sys
-from collections.abc import Callable
+import reprlib
+import traceback
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
-from models.errors import RankLost, UserError
+from models.errors import RankLost, UserError, is_out_of_memory
 from models.families import family_of
-from models.sources.locate import locate
 from models.weights.parts import read_model
 from parallel import hardware, survey
 from parallel.job import Job
+from parallel.own_files import OwnFiles, require_parts
 from parallel.rank import Rank
 from parallel.step import Step
+from parallel.watchdog.guard import Guard
 from parallel.world import World
 
+# For each job of the command line, its keys and values; or why there are none.
+Settings = list[dict[str, Any]] | str
 
-def attempt(action: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
-    """A rank's reply: rank 0 gathers them all, and tells the user of the first error."""
+
+def follow(guard: Guard, settings: Settings = "") -> int:
+    """Until the job is over. Gives the exit status."""
+    for package in ("parallel", "models"):
+        logging.getLogger(package).setLevel(logging.ERROR)  # rank 0 gives the same warnings
+    faulthandler.enable(2)  # the watchdog cannot tell a crash from a kill
+    guard.leave_signals_to_rank_0()
+    follower = None
     try:
-        return {"value": action(*arguments)}
-    except UserError as error:
-        return {"error": str(error)}
+        follower = Follower(World.join(guard), settings)
+        follower.serve()
+    except RankLost as error:  # which is also how a job that went well ends
+        guard.explain(error)
+    except Exception as error:  # in the middle of a step, where there is no reply to carry it
+        if isinstance(error, UserError):
+            guard.fail(2, f"{guard.name()}: {error}")
+        elif is_out_of_memory(error):
+            guard.fail(1, f"{guard.name()} is out of memory. Give it more, or use more ranks.")
+        elif guard.status is None:
+            traceback.print_exc()
+            guard.fail(1, f"{guard.name()} failed: {error!r}")
+    if follower is not None:
+        follower.leave()
+    guard.finish(1)
+    return guard.status or 0
 
 
 class Follower:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, world: World, settings: Settings) -> None:
+        self._world, self._settings = world, settings
         self._rank: Rank | None = None
+        self._models: dict[str, str] = {}  # this rank's model=, for rank 0's
+        self._files: dict[str, OwnFiles] = {}  # by rank 0's model=
 
-    def serve(self) -> int:
-        """Until rank 0 says to exit. Gives the exit status."""
-        logging.getLogger("models").setLevel(logging.ERROR)  # rank 0 gives the same warnings
-        try:
-            while (message := self._world.receive(0))[0] != "exit":
-                self._obey(*message)
-            self._world.leave()
-            return int(message[1])
-        except UserError as error:  # in the middle of a step, where there is no reply to carry it
-            print(f"ggufrun: error: {error}", file=sys.stderr)
-            return 2
-        except (RankLost, KeyboardInterrupt):
-            return 1
-        except Exception:
-            print(f"Rank {self._world.place.rank} failed:", file=sys.stderr)
-            raise
-        finally:
-            if self._rank is not None:
-                self._rank.stop(orderly=False)
+    def serve(self) -> NoReturn:
+        while True:
+            self._obey(*self._world.receive(0))
+
+    def leave(self) -> None:
+        if self._rank is not None:
+            self._rank.stop(orderly=False)
 
     def _obey(self, verb: str, argument: Any) -> None:
         world, rank = self._world, self._rank
@@ -62,25 +75,51 @@ class Follower:
                 choices = rank.run(Step.from_json(argument))
                 if world.place.rank == rank.mapping.reporter(rank.mapping.replica(world.place.rank)):
                     rank.keep(world.post(choices, [0]))
+            case "compare":
+                world.answer(self._compare, *argument)
+            case "inventory":
+                world.answer(self._inventory, *argument)
+            case "lend":
+                world.answer(self._files[argument[0]].lend, argument[1][world.place.rank])
+            case "borrow":
+                world.answer(self._files[argument[0]].borrow, argument[1])
             case "survey":
-                world.send(attempt(survey.describe, world.place, *argument), [0])
+                world.answer(survey.describe, world.place, *argument)
             case "load":
-                world.send(attempt(self._load, Job.from_json(argument)), [0])
+                world.answer(self._load, Job.from_json(argument))
             case "call" if argument[0] in Rank.CALLS:
-                world.send(attempt(getattr(rank, argument[0]), *argument[1:]), [0])
+                world.answer(getattr(rank, argument[0]), *argument[1:])
+            case "answered":
+                world.answered()
             case "stop":
                 if rank is not None:
                     rank.stop()
                 self._rank = rank = None
                 hardware.release()
-            case "ending":
-                # torchrun ends the others once one rank fails, which would turn their status into a signal.
-                signal.signal(signal.SIGTERM, signal.SIG_IGN)
-                world.send(None, [0])
             case _:
                 raise UserError(f"Rank 0 sent the unknown message {verb!r}. Install the same ggufrun on every host.")
 
+    def _compare(self, number: int, theirs: dict[str, Any]) -> None:
+        if isinstance(self._settings, str):
+            raise UserError(self._settings)
+        remedy = "Give every rank the same config; only model= may differ."
+        if number >= len(self._settings):
+            raise UserError(f"Its command line makes {len(self._settings)} job(s), and rank 0's more. {remedy}")
+        ours = json.loads(json.dumps(self._settings[number]))
+        self._models = {theirs.pop("model"): ours.pop("model")}
+        for key in {**ours, **theirs}:
+            if json.dumps(ours.get(key)) != json.dumps(theirs.get(key)):
+                here, there = reprlib.repr(ours.get(key)), reprlib.repr(theirs.get(key))
+                raise UserError(f"Its config differs: {key} is {here}, and {there} on rank 0. {remedy}")
+
+    def _inventory(self, spec: str, directions: dict[str, Any]) -> Any:
+        own = self._models.get(spec, spec)
+        self._files[spec] = OwnFiles.like(spec, **directions) if own == spec else OwnFiles.at(own)
+        return self._files[spec].inventory()
+
     def _load(self, job: Job) -> None:
-        if not job.path.exists():  # on another host, a download has its own place
-            job = replace(job, path=locate(job.model))
-        self._rank = Rank(job, family_of(read_model(job.path, job.overrides)), self._world.place)
+        files = self._files.get(job.model)  # the ranks that rank 0 started itself see its files
+        header = read_model(job.path, job.overrides) if files is None else files.header(job.overrides)
+        family, place = family_of(header), self._world.place
+        require_parts(family, job.mapping, place.rank, files)
+        self._rank = Rank(replace(job, path=header.path), family, place)

@@ -19,17 +19,19 @@ def bind(kind: str, threads: int | None, place: Place) -> torch.device:
     if threads is None:
         import joblib  # slow to import, and needed only here
 
-        threads = max(1, joblib.cpu_count(only_physical_cores=True) // place.local_size)
+        cores = joblib.cpu_count(only_physical_cores=True)
+        threads = min(cores, place.cores) if place.cores else max(1, cores // place.local_size)
     torch.set_num_threads(threads)
     if kind == "cpu":
         return torch.device("cpu")
-    if place.local_size > (cards := torch.cuda.device_count()):
+    cards = torch.cuda.device_count()
+    if cards < (1 if place.by_srun else place.local_size):
         raise UserError(
             f"device=cuda needs a card for each of this host's {place.local_size} rank(s), and PyTorch sees {cards}. "
             "Use fewer ranks, or device=cpu."
         )
-    torch.cuda.set_device(place.local_rank)
-    return torch.device("cuda", place.local_rank)
+    torch.cuda.set_device(place.local_rank % cards)
+    return torch.device("cuda", place.local_rank % cards)
 
 
 def dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch.dtype]:

@@ -2,14 +2,13 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
 from models.errors import UserError
 from models.families.base import Family
 from parallel import hardware, survey
-from parallel.follower import attempt
 from parallel.job import Job
+from parallel.own_files import require_parts
 from parallel.rank import Rank
 from parallel.step import Choice, Step
 from parallel.world import World
@@ -19,18 +18,7 @@ log = logging.getLogger(__name__)
 
 def survey_ranks(world: World, *arguments: Any) -> list[Any]:
     """What `survey.describe` gives on each rank."""
-    return _everywhere(world, ["survey", arguments], survey.describe, world.place, *arguments)
-
-
-def _everywhere(world: World, message: Any, own: Callable[..., Any], *arguments: Any) -> list[Any]:
-    with world.exchange():
-        world.send(message, world.followers)
-        replies = [attempt(own, *arguments), *map(world.receive, world.followers)]
-    errors = [reply.get("error") for reply in replies]
-    if first := next(filter(None, errors), None):
-        needs_no_name = len(set(errors)) == 1 or first.startswith("Rank ")
-        raise UserError(first if needs_no_name else f"Rank {errors.index(first)}: {first}")
-    return [reply["value"] for reply in replies]
+    return world.ask(["survey", arguments], survey.describe, world.place, *arguments)
 
 
 class Pipeline:
@@ -49,14 +37,27 @@ class Pipeline:
         """Gives the most cache pages that every rank has room for."""
 
         def load_own() -> None:
+            require_parts(family, self._job.mapping, 0)
             self._rank = Rank(self._job, family, self._world.place)
 
-        _everywhere(self._world, ["load", self._job.to_json()], load_own)
+        self._warn_of_split_stages()
+        self._world.ask(["load", self._job.to_json()], load_own)
         replies = self.call("connect")
         self.fallbacks = sorted({name for reply in replies for name in reply["fallbacks"]})
         if self.fallbacks:
             log.warning("These run on the slow reference kernels: %s.", ", ".join(self.fallbacks))
         return min(reply["most_pages"] for reply in replies)
+
+    def _warn_of_split_stages(self) -> None:
+        hosts = self._world.place.hosts
+        for ranks in self._job.mapping.tp_groups:
+            if len(spanned := dict.fromkeys(hosts[ranks.start : ranks.stop])) > 1:
+                log.warning(
+                    "The tensor-parallel ranks %d to %d span the hosts %s, so every layer waits for the network. "
+                    "A mapping.tp_size that divides each host's number of ranks avoids that.",
+                    *(ranks[0], ranks[-1], ", ".join(spanned)),
+                )
+                return
 
     def start(self, pages: int) -> None:
         # NCCL wants a collective captured on all of its ranks or on none, so one rank's trouble is everyone's.
@@ -71,7 +72,7 @@ class Pipeline:
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """One of `Rank.CALLS` on every rank, between steps."""
         assert not any(self._under_way)
-        return _everywhere(self._world, ["call", [method, *arguments]], getattr(self._rank, method), *arguments)
+        return self._world.ask(["call", [method, *arguments]], getattr(self._rank, method), *arguments)
 
     def submit(self, step: Step, replica: int = 0) -> None:
         """This rank is replica 0's first stage: there, it returns once it has computed the step, or queued it."""

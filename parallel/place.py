@@ -1,9 +1,13 @@
 """Where this process stands among the ranks. The one place that reads it from the environment."""
 
 import os
+import re
 from dataclasses import dataclass
 
 from models.errors import UserError
+from parallel.watchdog.wire import Meeting
+
+_SPECIAL_STEPS = 0xFFFFFFF0  # Slurm numbers its batch, extern and interactive steps from here
 
 
 @dataclass(frozen=True)
@@ -13,19 +17,64 @@ class Place:
     local_rank: int = 0
     local_size: int = 1
     hosts: tuple[str, ...] = ()  # of every rank, once they have met. A host's ranks are neighbours.
+    by_srun: bool = False  # which may show each task only its own cards
+    cores: int | None = None  # that are this rank's alone
 
 
 def given_place() -> Place | None:
-    """What torchrun says, or None if it did not start this process."""
+    """What torchrun or srun says, or None if neither started this process as a rank."""
     env = os.environ
-    if "RANK" not in env or "WORLD_SIZE" not in env:
-        return None
-    if env["WORLD_SIZE"] != "1" and not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
-        raise UserError(
-            "RANK and WORLD_SIZE are set, but not MASTER_ADDR and MASTER_PORT. Use torchrun, or unset them."
-        )
     try:
-        rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
-        return Place(rank, size, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
-    except ValueError as error:
-        raise UserError(f"RANK, WORLD_SIZE and their LOCAL_ forms must be numbers ({error}). Unset them.") from error
+        if _by_torchrun():
+            if env["WORLD_SIZE"] != "1" and not {"MASTER_ADDR", "MASTER_PORT"} <= env.keys():
+                raise UserError(
+                    "RANK and WORLD_SIZE are set, but not MASTER_ADDR and MASTER_PORT. Use torchrun, or unset them."
+                )
+            rank, size = int(env["RANK"]), int(env["WORLD_SIZE"])
+            return Place(rank, size, int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1)))
+        if _by_srun():
+            rank, size = int(env["SLURM_PROCID"]), int(env["SLURM_STEP_NUM_TASKS"])
+            local_size = _expand(env["SLURM_STEP_TASKS_PER_NODE"])[int(env["SLURM_NODEID"])]
+            cores = int(env.get("SLURM_CPUS_PER_TASK", 0)) or None
+            return Place(rank, size, int(env["SLURM_LOCALID"]), local_size, by_srun=True, cores=cores)
+    except (ValueError, LookupError) as error:
+        names = "RANK, WORLD_SIZE and their LOCAL_ forms" if _by_torchrun() else "The SLURM_ variables of a step"
+        raise UserError(f"{names} must be numbers ({error}). Unset them.") from error
+    return None
+
+
+def given_meeting(place: Place) -> Meeting:
+    env = os.environ
+    if place.by_srun:
+        names = "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"
+        master = env.get("MASTER_ADDR") or _first_host(env.get("SLURM_STEP_NODELIST", ""))
+    else:
+        names = "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"
+        master = env["MASTER_ADDR"]
+    one_host = place.local_size == place.size or (not place.by_srun and master in ("127.0.0.1", "::1", "localhost"))
+    return Meeting(" ".join(env.get(name, "") for name in names), None if one_host else master)
+
+
+def slurm_job() -> str | None:
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def _by_torchrun() -> bool:
+    return {"RANK", "WORLD_SIZE"} <= os.environ.keys()
+
+
+def _by_srun() -> bool:
+    """A lone task, or the shell of `srun --pty`, starts its own ranks as it would anywhere else."""
+    env = os.environ
+    in_step = int(env.get("SLURM_STEP_ID", _SPECIAL_STEPS)) < _SPECIAL_STEPS
+    return in_step and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not ("SLURM_PTY_PORT" in env and os.isatty(0))
+
+
+def _expand(counts: str) -> list[int]:
+    """`2(x3),1` is 2, 2, 2, 1."""
+    return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(times or 1))]
+
+
+def _first_host(nodes: str) -> str:
+    """Of `rack[1-2]n[07,09-12],other` it is rack1n07. A container may have no scontrol to ask."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]

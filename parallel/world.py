@@ -1,11 +1,8 @@
 """The ranks of a job, and the control messages between them: JSON over gloo, never pickle."""
 
 import json
-import os
-import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -14,9 +11,12 @@ import torch
 import torch.distributed as dist
 
 from models.errors import RankLost, UserError
+from parallel.network import choose_interface
 from parallel.place import Place
+from parallel.watchdog.guard import Guard
+from parallel.watchdog.sentry import name
 
-# An idle rank waits for its next message for as long as it takes. A rank that exits is noticed at once.
+# An idle rank waits for its next message for as long as it takes. The watchdog notices a rank that is lost.
 PATIENCE = timedelta(days=20)
 _FRAME = 4096  # bytes. Most messages fit in one, and so need no round for their length.
 
@@ -34,41 +34,84 @@ def talking_to(peer: str) -> Iterator[None]:
         raise RankLost(f"Lost contact with {peer}, which has ended or cannot be reached.") from error
 
 
-@dataclass
 class World:
-    place: Place
-    # False while ranks may be in the middle of an exchange, when an orderly goodbye would never be answered.
-    in_step: bool = True
-    exchanging: bool = False
+    def __init__(self, place: Place, guard: Guard | None = None) -> None:
+        """A single rank has no `guard`."""
+        self.place, self._guard = place, guard
+        self._cut_short = False
 
     @classmethod
-    def join(cls, place: Place, store: dist.Store | None = None) -> "World":
-        """Without a `store`, ranks meet where torchrun's variables say."""
-        if place.size > 1:
-            if place.local_size == place.size:
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    def join(cls, guard: Guard) -> "World":
+        guard.arrived()
+        place, meeting = guard.place, guard.meeting
+        choose_interface(meeting.master is None, guard.address)
+        # Our own socket, because a store that binds one listens on every interface.
+        door = meeting.listen(0) if place.rank == 0 else None
+        port, host = guard.meet(door.getsockname()[1] if door else 0)
+        with guard.waiting(), talking_to("another rank"):
+            options: dict[str, Any] = {"is_master": True, "master_listen_fd": door.detach()} if door else {}
+            store = dist.TCPStore(host, port, timeout=PATIENCE, wait_for_workers=False, **options)
             dist.init_process_group("gloo", rank=place.rank, world_size=place.size, store=store, timeout=PATIENCE)
-        return cls(place)
-
-    def leave(self) -> None:
-        if self.place.size > 1:
-            dist.destroy_process_group()
+        guard.disconnect = dist.destroy_process_group
+        return cls(place, guard)
 
     @property
     def followers(self) -> range:
         return range(1, self.place.size)
 
+    @property
+    def in_step(self) -> bool:
+        """Whether the ranks are all there, and agree on what comes next."""
+        return not self._cut_short and (self._guard is None or self._guard.status is None)
+
+    def name(self, rank: int) -> str:
+        return name(rank, self.place.hosts[rank])
+
     @contextmanager
     def exchange(self) -> Iterator[None]:
-        """If one is cut short, ranks no longer agree on what comes next, and all that is left is to end them."""
-        if not self.in_step:
-            raise UserError("This engine was interrupted in the middle of a step. Close it and make a new one.")
-        self.in_step, self.exchanging = not self.followers, True
-        try:
+        """On rank 0. If one is cut short, all that is left is to end the ranks."""
+        if self._guard is None:
             yield
-            self.in_step = True
-        finally:
-            self.exchanging = False
+            return
+        with self._guard.waiting():
+            if self._cut_short:
+                raise UserError("This engine was interrupted in the middle of a step. Close it and make a new one.")
+            self._cut_short = True
+            try:
+                yield
+            except UserError as error:
+                raise UserError(f"{self.name(0)}: {error}") from error
+            self._cut_short = False
+
+    def ask(self, message: Any, own: Callable[..., Any], *arguments: Any) -> list[Any]:
+        """Have the followers `answer` a message while this rank runs `own`. Gives all values, or the first error."""
+        if self._guard is None:
+            return [own(*arguments)]
+        with self.exchange():
+            self.send(message, self.followers)
+            replies = [self._attempt(own, *arguments), *map(self.receive, self.followers)]
+            if errors := [f"{self.name(n)}: {reply['error']}" for n, reply in enumerate(replies) if "error" in reply]:
+                self.answered()
+                self.send(["answered", None], self.followers)
+        if errors:
+            raise UserError(errors[0])
+        return [reply["value"] for reply in replies]
+
+    def answer(self, action: Callable[..., Any], *arguments: Any) -> None:
+        self.send(self._attempt(action, *arguments), [0])
+
+    def answered(self) -> None:
+        """All ranks came back from a call in which some failed, so the job can go on."""
+        assert self._guard is not None
+        self._guard.answered()
+
+    def _attempt(self, action: Callable[..., Any], *arguments: Any) -> dict[str, Any]:
+        assert self._guard is not None
+        try:
+            return {"value": action(*arguments)}
+        except UserError as error:
+            self._guard.fail_unless_answered(str(error))
+            return {"error": str(error)}
 
     def post(self, message: Any, peers: Iterable[int]) -> list[dist.Work]:
         """Start sending. The result must be kept until it has been waited for."""

@@ -10,6 +10,7 @@ from models.convert import checked_quant
 from models.errors import UserError
 from models.sources import folder, hub
 from models.sources.names import has_safetensors
+from models.weights.parts import part_names
 
 _NAME = r"\w[\w.-]*"
 _HUB_SPEC = re.compile(rf"hf:(?P<repo>{_NAME}/{_NAME})(?::(?P<tag>{_NAME}))?", re.ASCII)
@@ -19,7 +20,7 @@ def locate(spec: str) -> Path:
     """A GGUF file, or one part of a split set. Links are left as they are, since parts are found by name."""
     if spec.startswith("hf:"):
         return hub.model_file(*repo_and_tag(spec))
-    with _local(spec) as path:
+    with _local(spec, any_part=True) as path:
         return folder.model_file(path) if path.is_dir() else path
 
 
@@ -46,11 +47,13 @@ def repo_and_tag(spec: str) -> tuple[str, str | None]:
 
 
 @contextmanager
-def _local(spec: str) -> Iterator[Path]:
+def _local(spec: str, any_part: bool = False) -> Iterator[Path]:
     if not spec:
         raise UserError("model= is empty. Give a GGUF file, a folder or hf:org/repo.")
     path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     try:
+        if any_part and not path.exists():  # a host may hold only the parts that it loads from
+            path = next(filter(Path.exists, map(path.with_name, part_names(path.name))), path)
         path.stat()
         yield path
     except OSError as error:

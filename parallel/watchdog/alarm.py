@@ -1,7 +1,7 @@
 """How the rest of rank 0 hears that the job is lost."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 _listeners: list[Callable[[str], None]] = []
 
@@ -18,4 +18,5 @@ def on_rank_lost(listener: Callable[[str], None]) -> Iterator[None]:
 
 def sound(message: str) -> None:
     for listener in list(_listeners):
-        listener(message)
+        with suppress(Exception):  # the job must end all the same
+            listener(message)

@@ -1,0 +1,50 @@
+"""How signals reach the command line's rank 0."""
+
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from launcher import preemption
+from parallel.watchdog.guard import Guard
+
+_STUCK_S = 2
+
+
+def _unwind(number: int, _: object) -> None:
+    """So that the other ranks and any half-written file go too."""
+    sys.exit(128 + number)
+
+
+@contextmanager
+def handling_signals() -> Iterator[None]:
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, _unwind)
+    preemption.listen()
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    threading.Thread(target=_free_main_thread, args=(reader,), daemon=True).start()
+    before = signal.set_wakeup_fd(writer.fileno())
+    try:
+        yield
+    finally:
+        signal.set_wakeup_fd(before)
+        writer.close()
+
+
+def _free_main_thread(signals: socket.socket) -> None:
+    """Python runs a handler only once the main thread is back from its wait for other ranks, however long that is."""
+
+    def ends_the_run(number: int) -> bool:  # a task that drains has its own handler
+        return signal.getsignal(number) in (_unwind, signal.default_int_handler)
+
+    with signals:
+        while data := signals.recv(1):
+            if ends_the_run(number := data[0]):
+                time.sleep(_STUCK_S)
+                if ends_the_run(number) and Guard.current is not None:
+                    Guard.current.interrupt(128 + number)
