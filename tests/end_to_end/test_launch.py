@@ -2,13 +2,17 @@
 
 import json
 import signal
+import socket
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from tests.running import GGUFRUN, run, torchrun, write_rows
+
+HOST = socket.gethostname()
 
 
 def test_ggufrun_starts_its_own_ranks_beside_folders_with_our_names(zoo, tmp_path):
@@ -54,8 +58,8 @@ def test_multirun_under_torchrun_changes_the_mapping_on_the_same_ranks(zoo):
     ("victim", "number", "status", "told"),
     [
         ("rank 0", signal.SIGINT, 130, ""),
-        ("rank 0", signal.SIGKILL, -9, ""),
-        ("rank 1", signal.SIGKILL, 1, "Rank 1 was ended by SIGKILL"),
+        ("rank 0", signal.SIGKILL, -9, f"Rank 0 on {HOST} was killed"),
+        ("rank 1", signal.SIGKILL, 1, f"Rank 1 on {HOST} was killed"),
     ],
 )
 def test_no_process_outlives_a_job_and_none_listens_beyond_loopback(zoo, tmp_path, victim, number, status, told):
@@ -65,15 +69,19 @@ def test_no_process_outlives_a_job_and_none_listens_beyond_loopback(zoo, tmp_pat
         try:
             assert "token_ids" in job.stdout.readline()
             processes = [job, *job.children(recursive=True)]
-            sockets = [socket for process in processes for socket in process.net_connections()]
-            assert {socket.laddr.ip for socket in sockets} == {"127.0.0.1"}
+            sockets = [each for process in processes for each in process.net_connections()]
+            assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
             [follower] = [process for process in processes if "follower" in process.cmdline()]
+            if number == signal.SIGINT:  # which must get through to a rank 0 that waits for another
+                follower.suspend()
+                time.sleep(0.5)
             (job if victim == "rank 0" else follower).send_signal(number)
             _, err = job.communicate(timeout=60)  # returns once every process has closed its standard error
         finally:
             if job.poll() is None:
                 job.kill()
     assert job.returncode == status and told in err and "Traceback" not in err, err
+    assert err.count("ggufrun: error:") == bool(told), err
 
 
 def test_a_script_that_forgets_to_close_its_engine_still_ends(zoo):
@@ -88,14 +96,13 @@ print(len(engine.generate("Hello", max_tokens=3, ignore_eos=True)[0]["token_ids"
 
 def test_a_rank_0_that_is_stuck_on_its_card_ends_when_another_rank_dies(zoo):
     script = f"""
-import time, psutil, torch
+import time, psutil
 from launcher import Engine
 from parallel.rank import Rank
 engine = Engine({str(zoo.get("llama").path)!r}, mapping={{"tp_size": 2}})
 [follower] = [child for child in psutil.Process().children(recursive=True) if "follower" in child.cmdline()]
-torch.cuda.is_initialized = lambda: True
 Rank.run = lambda *_: follower.kill() or time.sleep(1000)
 engine.generate("Hello")
 """
     done = run(sys.executable, "-c", script)
-    assert done.status == 1 and "Rank 1 was ended by SIGKILL" in done.err and "Traceback" not in done.err
+    assert done.status == 1 and f"Rank 1 on {HOST} was killed" in done.err and "Traceback" not in done.err
