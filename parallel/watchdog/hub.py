@@ -84,10 +84,10 @@ class Hub(Sentry):
             self.conclude(["fault", 1, f"{name(absent[0], host)} {told}"])
 
     def _lose(self, line: Line, what: str) -> None:
-        self._lines.remove(line)
-        self.drop(line)
         if member := self._members.get(line):
             self.conclude(["fault", 1, f"{name(member.rank, member.host)} {what}"])
+        self._lines.remove(line)
+        self.drop(line)
 
     def _admit(self, member: _Member) -> None:
         if self._door is None:
