@@ -49,6 +49,8 @@ def _rewrite(argument: str, sweep: bool) -> str:
     key, value = match["key"], match["value"]
     if key == "sampling.stop":
         return f"{key}={_stop_list(value)}"
+    if key == "sampling.logit_bias":
+        return f"++{key}={value}"  # its token ids are new keys to Hydra
     if key.startswith("metadata."):
         # Any key may be named, without Hydra's + for a new one.
         return f"++{key}={_text(value) if key.endswith('chat_template') else value}"
