@@ -26,7 +26,7 @@ class Paths:
         named: dict[str, Path] = {}
         owners: dict[str, str] = {}
         for key in ("model", "input", "output", "report", "trace", "sbatch"):
-            if text := vars(config).get(key):
+            if text := getattr(config, key):
                 named[key] = path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
                 with _using(key, path):
                     if not path.is_char_device() and (other := owners.setdefault(os.path.realpath(path), key)) != key:
