@@ -3,13 +3,16 @@
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
 from typing import Any
 
 from launcher.engine.adapters import BASE, Adapter
+from launcher.engine.draft_model import DraftModel
 from launcher.engine.grammar import Grammar, Grammars
 from launcher.engine.loading import Loaded
 from launcher.engine.lookup import Lookup
 from launcher.engine.loop import loop_for
+from launcher.engine.scheduler import Drafter
 from launcher.engine.sequences import Generation, Scoring, Sequence, derive
 from launcher.rows.prompts import Prompt, Tokenized, tokenized
 from launcher.settings import Config, Sampling
@@ -19,12 +22,15 @@ from models.errors import UserError
 class Runtime:
     def __init__(self, config: Config) -> None:
         start = time.perf_counter()
-        self.loaded = loaded = Loaded(config)
-        self.pipeline, self.mapping, self.close = loaded.pipeline, loaded.job.mapping, loaded.close
+        with ExitStack() as stack:
+            drafter = _drafter(config, stack)
+            self.loaded = loaded = stack.enter_context(closing(Loaded(config)))
+            self.close = stack.pop_all().close
+        self.pipeline, self.mapping = loaded.pipeline, loaded.job.mapping
         self.tokenizer, self.vocabulary, self.context = loaded.tokenizer, loaded.family.vocabulary, loaded.context
         self.adapter = next(iter(loaded.adapters.values()), BASE)  # unless a call names another
         self.grammars = Grammars(self.tokenizer, self.vocabulary)
-        self.loop = loop_for(loaded, config.engine, Lookup() if config.engine.draft else None)
+        self.loop = loop_for(loaded, config.engine, drafter)
         self._load_s = time.perf_counter() - start
 
     def tokenized(self, prompts: Iterable[Prompt]) -> Iterator[Tokenized]:
@@ -109,3 +115,13 @@ class Runtime:
         self.loop.settle()
         ranks, fallbacks = self.pipeline.call("figures"), self.pipeline.fallbacks
         return {"load_s": self._load_s, **self.loop.totals, "ranks": ranks, "fallbacks": fallbacks}
+
+
+def _drafter(config: Config, stack: ExitStack) -> Drafter | None:
+    match config.engine.draft:
+        case None:
+            return None
+        case "ngram":
+            return Lookup()
+        case model:
+            return stack.enter_context(closing(DraftModel(config, model)))

@@ -1,0 +1,100 @@
+"""Drafts from a small model, which rank 0 runs by itself with a cache and a loop of its own."""
+
+import math
+from dataclasses import replace
+from itertools import takewhile
+from typing import cast
+
+from launcher.engine.loading import Loaded
+from launcher.engine.loop import loop_for
+from launcher.engine.sequences import Generation, Sequence
+from launcher.settings import Config, flatten
+from models.errors import UserError
+from models.families import family_of
+from models.sources.locate import locate
+from models.weights.parts import read_model
+from parallel.model_files import model_header
+from parallel.step import Choice, Draw
+
+_MOST_CACHED = 16384  # tokens; the rest of the memory is the main model's
+_LEAST_SURE = math.log(0.4)  # a draft ends with the first token that the small model thinks less likely
+_PADDING = 256  # models of one family pad the same tokens to different lengths
+
+
+class _Shadow(Sequence):
+    """A generation as the small model reads it. It guesses ahead, then rests until it is told what was drawn."""
+
+    def __init__(self, target: Generation) -> None:
+        super().__init__(target.id, target.prompt_ids)
+        self.finished, self._target = False, target
+        self.guesses: list[int] = []
+        self.left = self._settled = 0
+
+    @property
+    def settled(self) -> int:
+        return self._settled
+
+    def follow(self, most: int) -> None:
+        drawn, agreed = self._target.tokens[len(self._target.adapter.lead) :], self._settled
+        while agreed < min(len(self.tokens), len(drawn)) and self.tokens[agreed] == drawn[agreed]:
+            agreed += 1
+        self.tokens, self._settled, self.asked = drawn, len(drawn), len(drawn) - 1
+        self.computed = min(self.computed, agreed, self.asked)
+        self.guesses, self.left = [], most
+
+    def wanted(self, position: int) -> Draw:
+        """With the main model's noise, so that the two agree even at a high temperature."""
+        return self._target.plain_draw(position + len(self._target.adapter.lead))._replace(listed=0)
+
+    def accept(self, choice: Choice) -> None:
+        self.guesses.append(choice.token)
+        self.left = self.left - 1 if choice.logprob >= _LEAST_SURE else 0
+        if self.left:
+            self.tokens.append(choice.token)
+
+
+class DraftModel:
+    """Load it first, because the main model's cache takes what memory is left."""
+
+    def __init__(self, config: Config, model: str) -> None:
+        self._vocabulary = _shared_vocabulary(config, model)
+        cached = min(_MOST_CACHED, config.engine.cache_tokens or _MOST_CACHED)
+        limits = replace(config.engine, context=None, cache_tokens=cached, draft=None)
+        hardware = {key: getattr(config, key) for key in ("device", "threads", "dtype", "kernels")}
+        loaded = Loaded(Config(model=model, engine=limits, **hardware), alone=True)
+        self.close, self._context, self._loop = loaded.close, loaded.context, loop_for(loaded, limits)
+        self._shadows: dict[Sequence, _Shadow] = {}
+
+    def __call__(self, sequences: list[Sequence], most: int) -> list[list[int]]:
+        """It takes `most` steps at most. A sequence whose prompt it is still reading then goes without."""
+        for target in [s for s in self._shadows if s.finished or len(s.tokens) + most > self._context]:
+            self._loop.remove(self._shadows.pop(target))
+        shadows = {s: self._followed(s, most) for s in sequences if len(s.tokens) + most <= self._context}
+        for _ in range(most):
+            if any(shadow.left for shadow in shadows.values()):
+                self._loop.step()
+        guesses = (shadows[s].guesses if s in shadows else [] for s in sequences)
+        return [list(takewhile(lambda token: token < self._vocabulary, tokens)) for tokens in guesses]
+
+    def _followed(self, target: Sequence, most: int) -> _Shadow:
+        if target not in self._shadows:
+            self._shadows[target] = _Shadow(cast(Generation, target))
+            self._loop.add(self._shadows[target], target.watched)
+        self._shadows[target].follow(most)
+        return self._shadows[target]
+
+
+def _shared_vocabulary(config: Config, model: str) -> int:
+    """The main model's size of it."""
+    try:
+        small = read_model(locate(model), {})
+    except UserError as error:
+        raise UserError(f"engine.draft={model} is neither ngram nor a model that can be read. {error}") from error
+    main = model_header(config.model, flatten(config.metadata))
+    ours, theirs = (header.metadata.under("tokenizer.ggml").array("tokens", str) for header in (main, small))
+    if abs(len(ours) - len(theirs)) > _PADDING or any(a != b for a, b in zip(ours, theirs, strict=False)):
+        raise UserError(
+            f"engine.draft={model} has another vocabulary than {config.model}. "
+            "Use a small model of the same family, or engine.draft=ngram."
+        )
+    return family_of(main).vocabulary
