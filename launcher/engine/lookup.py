@@ -6,8 +6,8 @@ from weakref import WeakKeyDictionary
 
 from launcher.engine.sequences import Sequence
 
-_MATCHES = (16, 8, 4, 3, 2)  # tokens
-_TRUST = 2  # a draft is at most this many times as long as the match, less one token: wrong ones cost time
+# The tokens that match, and the most to draft from that. Wrong drafts cost time, and a match of two is mostly chance.
+_TRUST = {16: 63, 8: 15, 4: 7, 3: 3}
 
 
 class Lookup:
@@ -22,8 +22,8 @@ class Lookup:
         text, lead = self._texts.get(sequence, ""), len(sequence.adapter.lead)
         text += "".join(chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :])
         self._texts[sequence] = text
-        for length in _MATCHES:
+        for length, trusted in _TRUST.items():
             if (found := text.rfind(text[-length:], lead, -1)) >= 0:
-                count, start = min(most, _TRUST * (length - 1)), found + length
+                count, start = min(most, trusted), found + length
                 return list(islice(cycle(sequence.tokens[start : start + count]), count))
         return []

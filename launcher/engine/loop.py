@@ -168,7 +168,7 @@ def loop_for(loaded: Loaded, limits: Limits, drafter: Drafter | None = None) -> 
     # A card's cache is paid for whether it is used or not, and a size that the user gave is meant to be used.
     most_idle = pages_for(_IDLE_ON_CPU) if on_cpu and limits.cache_tokens is None else loaded.pages
     schedulers = [
-        Scheduler(Pages(loaded.pages, most_idle), limits, pipeline.depth, drafter, short_steps=on_cpu)
+        Scheduler(Pages(loaded.pages, most_idle), limits, pipeline.depth, drafter, on_cpu)
         for _ in range(pipeline.replicas)
     ]
     return Loop(pipeline, schedulers)

@@ -20,6 +20,7 @@ Drafter = Callable[[list[Sequence], int], list[list[int]]]  # for each sequence,
 
 _SHORTEST_CHUNK = 64  # tokens; cutting a prompt finer to fill the pipeline would cost more than it gains
 _READ_FOR_EACH = 4  # prompt tokens a short step may read for each running sequence, since such a step is long anyway
+_MOST_REREAD = 1 << 14  # tokens of context, which take a CPU about as long as a replay saves
 _NOT_FINITE = "The model's logits are not finite. Try dtype=float32; if that fails too, the file is damaged."
 
 
@@ -34,16 +35,13 @@ class Scheduled:
 
 
 class Scheduler:
-    """A sequence must fit in the cache by itself. Then all finish, because the oldest never gives way.
-
-    With `short_steps`, prompts are read in small chunks while another sequence is being watched.
-    """
+    """A sequence must fit in the cache by itself. Then all finish, because the oldest never gives way."""
 
     def __init__(
-        self, pages: Pages, limits: Limits, depth: int, drafter: Drafter | None = None, short_steps: bool = False
+        self, pages: Pages, limits: Limits, depth: int, drafter: Drafter | None = None, on_cpu: bool = False
     ) -> None:
         self.pages, self.limits, self._depth = pages, limits, depth
-        self._drafter, self._short_steps = drafter, short_steps
+        self._drafter, self._on_cpu = drafter, on_cpu
         self.running: list[Sequence] = []  # oldest first
         self.evicted: deque[Sequence] = deque()  # they stay with this replica, where their steps may be under way
         self.cached_tokens = 0
@@ -140,7 +138,8 @@ class Scheduler:
     def _read(self, scheduled: Scheduled, reading: list[Sequence]) -> None:
         """Short prompts go first. The oldest keeps half of the step, so that they cannot hold it up for ever."""
         budget = max(_SHORTEST_CHUNK, self._share(sum(s.unread for s in reading)))
-        if self._short_steps and len(self.running) > 1 and any(s.watched for s in self.running):
+        # A full step takes a CPU as long as a hundred that only decode, and a stream would stand still.
+        if self._on_cpu and len(self.running) > 1 and any(s.watched for s in self.running):
             budget = min(budget, max(_SHORTEST_CHUNK, _READ_FOR_EACH * len(self.running)))
         budget = min(budget, self.limits.max_batch_tokens - scheduled.n_tokens)
         oldest, kept = reading[0], -(-budget // 2)
@@ -153,10 +152,11 @@ class Scheduler:
                 budget -= count
 
     def _put(self, scheduled: Scheduled, sequence: Sequence, count: int) -> None:
-        """Each drafted token is a chunk of its own, so that the step stays one that can be replayed."""
         step, start, stop = scheduled.step, sequence.computed, sequence.computed + count
-        pieces = [(start, sequence.tokens[start:stop])]
-        pieces += [(position, [token]) for position, token in enumerate(sequence.draft, stop)]
+        pieces = [(start, sequence.tokens[start:stop] + sequence.draft)]
+        # A step can be replayed if each token is a chunk of its own, but each then reads the whole context.
+        if sequence.draft and not (self._on_cpu and len(sequence.draft) * start > _MOST_REREAD):
+            pieces = [(position, [token]) for position, token in enumerate(pieces[0][1], start)]
         for position, tokens in pieces:
             pages = sequence.pages[: pages_for(position + len(tokens))]
             step.chunks.append(Chunk(tokens, position, pages, sequence.adapter.index))

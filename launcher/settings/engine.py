@@ -48,7 +48,7 @@ class Limits:
     cache_type: str = key("auto", "auto follows dtype; int8 holds nearly twice the tokens", pattern="^(auto|int8)$")
     prefix_cache: bool = key(True, "do not compute again what an earlier prompt began with")
     draft: str | None = key(None, "speculate: ngram, or a small model with the same vocabulary", min_length=1)
-    draft_tokens: int = key(7, "the most tokens that a sequence drafts for a step", ge=1, le=63)
+    draft_tokens: int = key(15, "the most tokens that a sequence drafts for a step", ge=1, le=63)
 
     @property
     def decode_rows(self) -> int:

@@ -1,14 +1,23 @@
+import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
-from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    SequenceBiasLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from launcher.engine.sequences import derive
 from models.weights.slices import Shard
 from parallel.sampler import choose
-from parallel.step import Draw
+from parallel.step import Draw, pack_mask
 
 
 def on_ranks(ranks, logits, wanted):
@@ -28,7 +37,7 @@ def on_ranks(ranks, logits, wanted):
 
     with ThreadPoolExecutor(ranks) as pool:
         first, *others = pool.map(one, range(ranks))
-    assert all(other == first for other in others)
+    assert all(repr(other) == repr(first) for other in others)
     return first
 
 
@@ -79,3 +88,44 @@ def test_the_split_changes_no_choice(ranks):
 def test_greedy_ties_go_to_the_lowest_id():
     logits = torch.zeros(1, 90).index_fill(1, torch.tensor([40, 41, 80]), 1)
     assert on_ranks(1, logits, [Draw()])[0].token == on_ranks(3, logits, [Draw()])[0].token == 40
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("way", [{}, {"temperature": 0.8}, {"temperature": 1.0, "top_k": 50, "top_p": 0.9}], ids=str)
+def test_penalties_biases_and_masks_act_like_logits_that_transformers_changed(ranks, way):
+    pick = np.random.default_rng(0)
+    logits = torch.tensor(pick.normal(size=(40, 301)) - pick.uniform(0, 5, (40, 1)), dtype=torch.float32)
+    draws, changed = [], []
+    for n, row in enumerate(logits):
+        repeated, biased = (pick.choice(np.arange(1, 301), count, replace=False).tolist() for count in (150, 30))
+        biases = pick.uniform(-2, 2, 30).tolist()
+        allowed = (pick.random(301) < 0.5) & (np.arange(301) >= (290 if n % 4 == 0 else 0))  # some ranks have none
+        mask = pack_mask(np.packbits(allowed, bitorder="little").tobytes())
+        changes = {"repetition_penalty": 1.5, "repeated": repeated, "biased": biased, "biases": biases, "allowed": mask}
+        draws.append(Draw(derive(n), **way, **changes))
+        history = torch.tensor([repeated])
+        row = RepetitionPenaltyLogitsProcessor(1.5)(history, row[None])
+        row = SequenceBiasLogitsProcessor([[[t], b] for t, b in zip(biased, biases, strict=True)])(history, row)
+        changed.append(row[0].masked_fill(torch.tensor(~allowed), -1e4))
+    expected = [choice.token for choice in on_ranks(1, torch.stack(changed), [Draw(d.key, **way) for d in draws])]
+    choices = on_ranks(ranks, logits, draws)
+    assert [choice.token for choice in choices] == expected
+    assert [c.logprob for c in choices] == pytest.approx(logits.log_softmax(-1)[range(40), expected].tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("ranks", [1, 7])
+def test_the_likeliest_tokens_are_listed_from_all_ranks(ranks):
+    logits = torch.randn(4, 50, generator=torch.Generator().manual_seed(2))
+    draws = [Draw(listed=20), Draw(1, 2.0, listed=3), Draw(), Draw(listed=99, given=49)]
+    for row, draw, choice in zip(logits, draws, on_ranks(ranks, logits, draws), strict=True):
+        values, tokens = row.log_softmax(-1).topk(min(50, draw.listed))
+        assert [token for token, _ in choice.likeliest] == tokens.tolist()
+        assert [logprob for _, logprob in choice.likeliest] == pytest.approx(values.tolist(), abs=1e-5)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+def test_one_logit_that_is_not_finite_spoils_its_row_and_no_other(bad):
+    wanted = [Draw(), Draw(1, 1.0), Draw(1, 1.0, top_p=0.5, min_p=0.1, listed=2), Draw(biased=[1], biases=[9.0]), 3] * 2
+    logits = torch.randn(10, 200, generator=torch.Generator().manual_seed(3))
+    logits[:5, 150] = bad
+    assert [math.isfinite(choice.logprob) for choice in on_ranks(2, logits, wanted)] == [False] * 5 + [True] * 5
