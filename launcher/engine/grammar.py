@@ -1,10 +1,12 @@
-"""Which tokens keep an answer inside a JSON schema. llguidance works that out on rank 0, from the file's vocabulary."""
+"""Which tokens keep an answer inside a grammar. llguidance works that out on rank 0, from the file's vocabulary."""
 
-import json
 import re
+import subprocess
+import sys
 import textwrap
 import threading
-from typing import Any
+from functools import lru_cache
+from pathlib import Path
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -12,13 +14,11 @@ from launcher.text.tokenizer import Tokenizer
 from models.errors import UserError
 from parallel.step import pack_mask
 
-MAX_SCHEMA_CHARACTERS = 200_000
-
-_LIMITS = LLParserLimits(verbose_errors=False)  # its defaults bound the work of compiling, and of each mask
-# Free white space would let a model pad its answer for ever.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LIMITS = LLParserLimits(verbose_errors=False)  # its defaults bound the work of each mask
 # Forcing picks one spelling of fixed text. Without it, the model picks the tokens that it is used to.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+# llguidance's errors quote the grammar that we made, by line and column, which tells the schema's author nothing.
+_NOISE = re.compile(r"^at \d+\(\d+\): |^\s*(\d+ )?\|.*$|^\s*\^+\s*$|<non-verbose/>|<backtrace>[\s\S]*", re.MULTILINE)
 
 
 class Grammar:
@@ -61,18 +61,10 @@ class Grammars:
         self._index: LLTokenizer | None = None
         self._lock = threading.Lock()
 
-    def compile(self, schema: dict[str, Any], frame: str = "start: json") -> Grammar:
-        """`frame` is a Lark grammar for the whole answer, in which the rule `json` stands for the schema."""
-        try:
-            text = json.dumps({**schema, "x-guidance": _LAYOUT})
-        except RecursionError:
-            raise UserError("The schema is nested too deeply. Flatten it.") from None
-        if len(text) > MAX_SCHEMA_CHARACTERS:
-            raise UserError(f"The schema has over {MAX_SCHEMA_CHARACTERS} characters, which is the limit. Shorten it.")
-        return self.lark(f"{frame}\njson: %json {text}")
-
     def lark(self, source: str) -> Grammar:
-        matcher = LLMatcher(self._indexed(), f"{_OPTIONS}\n{source}", log_level=0, limits=_LIMITS)
+        """`source` is in llguidance's Lark, where `%json {...}` stands for a schema."""
+        _try_out(source := f"{_OPTIONS}\n{source}")
+        matcher = LLMatcher(self._indexed(), source, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             raise UserError(f"The schema cannot be enforced: {_cause(matcher)} Correct or simplify it.")
@@ -86,6 +78,14 @@ class Grammars:
                 pieces = _Pieces(self._tokenizer, self._vocabulary, ends)
                 self._index = LLTokenizer(TokenizerWrapper(pieces), eos_token=ends, slices=LLTokenizer.json_slices())
             return self._index
+
+
+@lru_cache(64)
+def _try_out(source: str) -> None:
+    """Other faults are left for the real compilation to name."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("grammar_trial.py"))]
+    if subprocess.run(command, input=source.encode(), capture_output=True, start_new_session=True).returncode:
+        raise UserError("The schema is too deep or too costly to compile. Use fewer properties and $refs.")
 
 
 class _Pieces:
@@ -104,6 +104,5 @@ class _Pieces:
 
 
 def _cause(matcher: LLMatcher) -> str:
-    # llguidance quotes the grammar that we made, by line and column, which tells the schema's author nothing.
-    cause = re.sub(r"(?m)^at \d+\(\d+\): |^\s*(\d+ )?\|.*$|<non-verbose/>", "", matcher.get_error())
-    return textwrap.shorten(cause.replace("NoExtensionBias", "no text fits it"), 300).rstrip(".") + "."
+    cause = _NOISE.sub("", matcher.get_error()).replace("NoExtensionBias", "no text fits it")
+    return textwrap.shorten(cause, 300).rstrip(".") + "."

@@ -14,6 +14,7 @@ from models.cache import pages_for
 from parallel.pipeline import Pipeline
 
 _MOST_HELD = 1 << 14  # rows, with those that are finished and wait for an earlier one
+_REFILL = 1 / 4  # of a replica's seats
 _IDLE_ON_CPU = 8192  # tokens of idle prefixes that memory is taken for
 
 
@@ -75,8 +76,9 @@ class Loop:
     def step(self) -> list[Sequence]:
         """One step on each replica that has work. Gives the sequences that advanced; finished ones have left."""
         start = time.perf_counter()
-        while self._queue and self._place(self._queue[0]):
-            self._queue.popleft()
+        if self._queue and self._is_time_to_admit():
+            while self._queue and self._place(self._queue[0]):
+                self._queue.popleft()
         # Replica 0 comes last, because this rank computes its first stage inside `submit`.
         for replica, scheduler in reversed(list(enumerate(self._schedulers))):
             steps = self._under_way[replica]
@@ -143,6 +145,12 @@ class Loop:
                     yield text
         finally:
             self.remove(generation)
+
+    def _is_time_to_admit(self) -> bool:
+        """Replicas step together. So a batch refills them all at once, or each would wait for the others' prompts."""
+        if len(self._schedulers) == 1 or self._queue[0].watched:
+            return True
+        return any(len(s.running) <= (1 - _REFILL) * s.limits.max_seqs for s in self._schedulers)
 
     def _place(self, sequence: Sequence) -> bool:
         seated = [scheduler for scheduler in self._schedulers if scheduler.has_seat]

@@ -13,18 +13,18 @@ from launcher.settings import Config, Sampling, validate
 from parallel.launch import follow_unless_first
 
 SAMPLING = Sampling(12, temperature=1.1, top_p=0.95, seed=5, frequency_penalty=0.4, repetition_penalty=1.2)
-SCHEMA = {"type": "array", "items": {"enum": ["yes", "no"]}, "minItems": 3, "maxItems": 3}
+GRAMMAR = 'start: ("yes " | "no "){3}'
 
 
 def draw(settings, first=0):
-    """Two samples for each row from `first` on, then one that keeps to a schema."""
+    """Two samples for each row from `first` on, then one that keeps to a grammar."""
     pick = random.Random(0)
     shared = pick.choices(range(3, 290), k=40)
     prompts = [Prompt(n, ids=shared[: pick.randint(0, 40)] + pick.choices(range(3, 290), k=n + 1)) for n in range(9)]
     with closing(Runtime(validate(Config, settings))) as runtime:
         sequences = list(runtime.generations(prompts[first:], SAMPLING, first_index=first, samples=2))
-        options = {"grammar": runtime.grammars.compile(SCHEMA), "top_logprobs": 3}
-        sequences.append(runtime.generation("json", shared, replace(SAMPLING, max_tokens=30), 0, **options))
+        options = {"grammar": runtime.grammars.lark(GRAMMAR), "top_logprobs": 3}
+        sequences.append(runtime.generation("grammar", shared, replace(SAMPLING, max_tokens=30), 0, **options))
         rows = [[row["id"], row["token_ids"]] for row in runtime.rows(sequences)]
         listed = [[token for token, _ in pairs] for pairs in sequences[-1].top_logprobs]
         worked = [rank["compute_s"] > 0 for rank in runtime.report()["ranks"]]

@@ -47,6 +47,10 @@ def logits_of(zoo):
     return lambda tokens: model(torch.tensor([tokens])).logits[0].detach()
 
 
+def grammar_of(runtime, schema):
+    return runtime.grammars.lark("start: %json " + json.dumps(schema | {"x-guidance": {"whitespace_flexible": False}}))
+
+
 def made(runtime, ids, sampling, seed=0, **options):
     [generation] = runtime.loop.finish_in_order([runtime.generation(0, ids, sampling, seed, **options)])
     return generation
@@ -94,7 +98,7 @@ def test_rows_that_share_more_pages_than_the_cache_has_get_the_answer_of_one_alo
 
 
 def test_every_answer_keeps_to_its_schema(runtime):
-    grammar, sampling = runtime.grammars.compile(SCHEMA), Sampling(temperature=1.5, ignore_eos=True)
+    grammar, sampling = grammar_of(runtime, SCHEMA), Sampling(temperature=1.5, ignore_eos=True)
     sequences = [runtime.generation(0, PROMPT, sampling, seed, grammar=grammar) for seed in range(8)]
     rows = list(runtime.rows(sequences))
     for row in rows:
@@ -104,19 +108,31 @@ def test_every_answer_keeps_to_its_schema(runtime):
     assert {row["finish_reason"] for row in rows} == {"stop"} and len({row["text"] for row in rows}) == 8
 
 
+def test_a_grammar_can_look_past_a_draft_up_to_its_own_end(runtime):
+    grammar = runtime.grammars.lark('start: thought "[1]"\nthought[lazy]: /(?s:.*):/')
+    tokens, before = [token for text in "so:[1]" for token in runtime.tokenizer.encode(text)], grammar.mask_after([])
+    assert grammar.allowed_start(tokens + tokens) == tokens
+    ahead = [grammar.mask_after(tokens[:count]) for count in range(1, len(tokens) + 1)]
+    assert grammar.mask_after([]) == before
+    for token, mask in zip(tokens, ahead, strict=True):
+        assert not grammar.is_over and grammar.advance(token) is None and grammar.mask_after([]) == mask
+    assert grammar.is_over and "schema" in grammar.advance(tokens[0])
+
+
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
         ({"type": "word"}, "Invalid type: word"),
-        ({"uniqueItems": True, "x-guidance": {"lenient": True}}, "uniqueItems"),
+        ({"uniqueItems": True}, "uniqueItems"),
         ({"$ref": "#"}, "no text fits"),
         ({"pattern": "(?=a)"}, "look-ahead"),
-        ({"const": "a" * 300_000}, "limit"),
+        ({"required": list(map(str, range(20_000)))}, "too deep"),
+        ({"$ref": "#/0/0", "0": [{"$ref": f"#/0/{n + 1}"} for n in range(6000)] + [{}]}, "too deep"),
     ],
 )
 def test_a_bad_schema_is_refused_with_its_cause(runtime, schema, cause):
     with pytest.raises(UserError, match=cause):
-        runtime.grammars.compile(schema)
+        grammar_of(runtime, schema)
 
 
 def test_what_cannot_run_is_refused_at_once(runtime):
@@ -128,8 +144,8 @@ def test_what_cannot_run_is_refused_at_once(runtime):
 
 def test_the_command_line_takes_a_logit_bias(zoo, ggufrun):
     given = [f"model={zoo.get('qwen2').path}", "threads=1", "prompt=a", "output=out.jsonl", "sampling.max_tokens=3"]
-    ggufrun(*given, "sampling.logit_bias={70:101}").assert_refused("sampling.logit_bias", "-100 to 100")
-    assert ggufrun(*given, "sampling.logit_bias={70:100,71:-5}").status == 0
+    ggufrun(*given, "++sampling.logit_bias={70:101}").assert_refused("sampling.logit_bias", "-100 to 100")
+    assert ggufrun(*given, "++sampling.logit_bias={70:100,71:-5}").status == 0
     with open("out.jsonl") as file:
         assert json.load(file)["token_ids"] == [70] * 3
 
@@ -146,7 +162,7 @@ def test_drafts_change_no_answer(zoo, runtime, draft, kernels, monkeypatch):
             (Sampling(40, ignore_eos=True), {}),
             (Sampling(40, 0.9, top_p=0.9, frequency_penalty=0.5, repetition_penalty=1.02, **loops), {}),
             (Sampling(60, 3.0, stop=[stop], **loops), {}),
-            (Sampling(temperature=0.5), {"grammar": runtime.grammars.compile(SCHEMA)}),
+            (Sampling(temperature=0.5), {"grammar": grammar_of(runtime, SCHEMA)}),
         ]
         sequences = [runtime.generation(0, TEXT[:40], case, 1, top_logprobs=2, **options) for case, options in cases]
         return list(runtime.loop.finish_in_order(sequences))

@@ -257,3 +257,12 @@ def test_right_drafts_are_checked_in_one_step_that_can_be_replayed():
 def test_lookup_drafts_what_followed_the_longest_match():
     prompts = [[1, 2, 3, 4, 5, 6, 7, 0, 2, 3, 4, 9, 1, 2, 3, 4], [8, 9] * 3, [1, 2, 3, 9, 2, 3], [5]]
     assert Lookup()([generation(prompt, 9) for prompt in prompts], 4) == [[5, 6, 7, 0], [8, 9, 8, 9], [], []]
+
+
+def test_replicas_read_a_batch_s_prompts_in_the_same_steps():
+    pipeline, loop = make(replicas=2)
+    pick = random.Random(0)
+    finish(loop, *(generation([n] * 20, pick.randint(10, 100)) for n in range(200)))
+    reads = [(step.n_tokens > len(step.chunks)) for step in pipeline.steps]
+    both = sum(reads[n] and reads[n + 1] for n, replica in enumerate(pipeline.replica_of_step[:-1]) if replica)
+    assert 2 * both > 0.9 * sum(reads)
