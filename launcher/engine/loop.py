@@ -76,16 +76,13 @@ class Loop:
     def step(self) -> list[Sequence]:
         """One step on each replica that has work. Gives the sequences that advanced; finished ones have left."""
         start = time.perf_counter()
-        if self._queue and self._is_time_to_admit():
-            while self._queue and self._place(self._queue[0]):
-                self._queue.popleft()
-        # Replica 0 comes last, because this rank computes its first stage inside `submit`.
-        for replica, scheduler in reversed(list(enumerate(self._schedulers))):
-            steps = self._under_way[replica]
-            while len(steps) < self._pipeline.depth and (scheduled := scheduler.schedule()):
-                self._pipeline.submit(scheduled.step, replica)
-                steps.append(scheduled)
-        return self._collect(start)
+        try:
+            self._submit()
+            return self._collect(start)
+        except BaseException:  # such as Ctrl-C, after which one rank by itself can be used again
+            for scheduler in self._schedulers:
+                scheduler.abandon()
+            raise
 
     def settle(self) -> None:
         """Wait for the steps under way, which sequences that were given up can leave behind."""
@@ -145,6 +142,17 @@ class Loop:
                     yield text
         finally:
             self.remove(generation)
+
+    def _submit(self) -> None:
+        if self._queue and self._is_time_to_admit():
+            while self._queue and self._place(self._queue[0]):
+                self._queue.popleft()
+        # Replica 0 comes last, because this rank computes its first stage inside `submit`.
+        for replica, scheduler in reversed(list(enumerate(self._schedulers))):
+            steps = self._under_way[replica]
+            while len(steps) < self._pipeline.depth and (scheduled := scheduler.schedule()):
+                self._pipeline.submit(scheduled.step, replica)
+                steps.append(scheduled)
 
     def _is_time_to_admit(self) -> bool:
         """Replicas step together. So a batch refills them all at once, or each would wait for the others' prompts."""

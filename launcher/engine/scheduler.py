@@ -77,6 +77,12 @@ class Scheduler:
             self._evict_youngest()
         self.pages.forget_names()
 
+    def abandon(self) -> None:
+        """After a step that was cut short, no page can be trusted to hold what it was meant to."""
+        self.forget_prefixes()
+        while self.evicted:
+            self.evicted.pop().fail("The step that it was part of was interrupted. Run it again.")
+
     def schedule(self) -> Scheduled | None:
         """The next step, or None until one that is under way has come back."""
         self._grow()

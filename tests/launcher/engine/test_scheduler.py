@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -266,3 +267,13 @@ def test_replicas_read_a_batch_s_prompts_in_the_same_steps():
     reads = [(step.n_tokens > len(step.chunks)) for step in pipeline.steps]
     both = sum(reads[n] and reads[n + 1] for n, replica in enumerate(pipeline.replica_of_step[:-1]) if replica)
     assert 2 * both > 0.9 * sum(reads)
+
+
+def test_an_interrupted_step_leaves_no_prefix_that_it_did_not_compute(monkeypatch):
+    pipeline, loop = make()
+    loop.add(other := generation([2], 50))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pipeline, "submit", Mock(side_effect=KeyboardInterrupt))
+        finish(loop, generation([1] * 40, 1))
+    assert "interrupted" in other.error and not loop.busy
+    assert finish(loop, generation([1] * 40, 1))[0].token_ids == [answer([1] * 40)]
