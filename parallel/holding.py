@@ -24,9 +24,8 @@ class Holding:
         """Load. This involves no other rank, so that any of them can fail here without holding up the rest."""
         self._job, self._rank, self.memory_for = job, place.rank, partial(memory.needed_for, job.device)
         self.device = hardware.bind(job.device, job.threads, place)
-        self.dtype, self.cache_dtype = hardware.dtypes(job.dtype, self.device)
-        if job.cache_type == "int8":
-            self.cache_dtype = torch.int8
+        self.dtype, floats = hardware.dtypes(job.dtype, self.device)
+        self.cache_dtype = job.cache_dtype(floats)
         self.stage = plan_stage(family, job.mapping, place.rank)
         self._footprint = footprint = Footprint(job, self.stage, job.rooms[place.rank])
 

@@ -1,12 +1,19 @@
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from pydantic import TypeAdapter
 
 from models.offload.rules import Rule
 from parallel.mapping import Mapping
 from parallel.room import Room
+
+
+class CacheTokens(NamedTuple):
+    least: int  # that will do
+    wanted: int
+    most: int  # that can be used
 
 
 @dataclass(frozen=True)
@@ -24,12 +31,20 @@ class Job:
     max_batch_tokens: int
     max_seqs: int
     context: int  # at most; the cache may turn out to hold less
-    cache_tokens: tuple[int, int, int]  # the least that will do, what is wanted, and the most that can be used
+    cache_tokens: CacheTokens
     rules: tuple[Rule, ...] = ()
     rooms: tuple[Room, ...] = ()  # of each rank
     most_recorded: int | None = None  # sequences in a decode step
     adapters: tuple[Path, ...] = ()  # in the order of `Chunk.adapter`
     cache_type: str = "auto"
+
+    @property
+    def step_tokens(self) -> int:
+        """The most that a step can have."""
+        return min(self.max_batch_tokens, self.context * self.max_seqs)
+
+    def cache_dtype(self, floats: torch.dtype) -> torch.dtype:
+        return torch.int8 if self.cache_type == "int8" else floats
 
     def to_json(self) -> Any:
         return TypeAdapter(Job).dump_python(self, mode="json")

@@ -18,7 +18,7 @@ _HEAVIEST_DRAW = Draw(temperature=1000.0, top_p=0.999)  # nearly every token is 
 @torch.inference_mode()
 def rehearse(job: Job, stage: Stage, kernels: Kernels, cache_dtype: torch.dtype, device: torch.device) -> None:
     """A full chunk at the end of the context, and a full decode batch. Their tables repeat the same few pages."""
-    tokens = min(job.max_batch_tokens, job.context * job.max_seqs)
+    tokens = job.step_tokens
     context, pages = max(tokens, min(job.context, _LONGEST_CONTEXT)), pages_for(tokens) + 1
     table = [page % pages for page in range(pages_for(context))]
     cache = stage.allocate_cache(pages, cache_dtype, device)

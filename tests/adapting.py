@@ -73,4 +73,4 @@ def lora_parameters(model):
 def assert_close(ours, expected, tolerance, context=None):
     assert ours.keys() == expected.keys(), context
     for name, value in expected.items():
-        assert 0 < value.norm() and (ours[name] - value).norm() <= tolerance * value.norm(), (context, name)
+        assert value.norm() > 0 and (ours[name] - value).norm() <= tolerance * value.norm(), (context, name)

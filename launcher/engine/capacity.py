@@ -5,6 +5,7 @@ import logging
 from launcher.settings import Limits
 from models.cache import PAGE, pages_for
 from models.errors import UserError
+from parallel.job import CacheTokens
 
 log = logging.getLogger(__name__)
 
@@ -12,11 +13,10 @@ log = logging.getLogger(__name__)
 _LEAST_CONTEXT, _FAIR_CONTEXT = 512, 4096
 
 
-def cache_tokens(limits: Limits, model_context: int) -> tuple[int, int, int]:
-    """The least that will do, what is wanted, and the most that can be used."""
+def cache_tokens(limits: Limits, model_context: int) -> CacheTokens:
     context, given = limits.context or model_context, limits.cache_tokens or limits.context
     most = limits.cache_tokens or limits.max_seqs * (context + PAGE)
-    return given or min(context, _LEAST_CONTEXT), given or min(context, _FAIR_CONTEXT), most
+    return CacheTokens(given or min(context, _LEAST_CONTEXT), given or min(context, _FAIR_CONTEXT), most)
 
 
 def size_cache(limits: Limits, model_context: int, most_pages: int) -> tuple[int, int, str]:

@@ -85,7 +85,7 @@ def _figures(plan: Plan, rank: int) -> dict[str, Any]:
 
 
 def _ranks(plan: Plan) -> Table:
-    tokens = plan.footprints[0].job.cache_tokens[1]
+    tokens = plan.footprints[0].job.cache_tokens.wanted
     columns = "rank", "node", "device", "layers", "weights", "on device", "step", "cache", "headroom", "peak RAM"
     table = _table(f"Memory, with a cache of up to {tokens} tokens. Step and peak RAM are estimates.", *columns)
     for rank, (seat, footprint) in enumerate(zip(plan.seats, plan.footprints, strict=True)):

@@ -30,7 +30,7 @@ class Estimate:
 def estimate(mapping: Mapping, seats: Sequence[Seat], stages: Sequence[Footprint]) -> Estimate:
     """`stages` are the first rank of each stage of the first replica, which holds the largest shard."""
     job, groups = stages[0].job, mapping.tp_groups[: mapping.pp_size]
-    context = job.cache_tokens[1] // 2  # on average
+    context = job.cache_tokens.wanted // 2  # on average
 
     def times(tokens: float, sequences: float) -> list[float]:
         result = []

@@ -11,8 +11,9 @@ from models.cache import PAGE, pages_for
 from models.offload.placement import apply_rules
 from models.offload.residency import Item, Part, Residency
 from models.stage import Stage, weight_bytes
+from parallel import hardware
 from parallel.job import Job
-from parallel.planner.workspace import step_bytes
+from parallel.planner.workspace import activation_bytes, logit_bytes
 from parallel.room import Room
 
 _CACHE_SHARE = 8  # once weights are offloaded anyway, the cache gets this part of the memory
@@ -27,13 +28,14 @@ class Footprint:
         self.job, self.stage, self.room = job, stage, room
         self._whole = Residency.of(stage, apply_rules(stage, job.rules).wishes)
         self.weight_bytes = weight_bytes(stage)
-        dtype = torch.int8 if job.cache_type == "int8" else torch.float32 if job.dtype == "float32" else torch.float16
-        self.kv_bytes_per_token = stage.kv_bytes_per_token(dtype)
+        # With dtype=auto, a CPU's cache has the size of a card's.
+        floats = hardware.dtypes(job.dtype, torch.device("cpu"))[1]
+        self.kv_bytes_per_token = stage.kv_bytes_per_token(job.cache_dtype(floats))
 
     @cached_property
     def step_bytes(self) -> int:
         """With the adapters, which are attached after the rules have been applied."""
-        return step_bytes(self.stage, self.job) + adapter_bytes(self.stage)
+        return activation_bytes(self.stage, self.job) + logit_bytes(self.stage, self.job) + adapter_bytes(self.stage)
 
     @cached_property
     def residency(self) -> Residency:
@@ -55,7 +57,7 @@ class Footprint:
 
     @property
     def wanted_cache_bytes(self) -> int:
-        return min(self._reserved, self._cache(self.job.cache_tokens[1]))
+        return min(self._reserved, self._cache(self.job.cache_tokens.wanted))
 
     @property
     def headroom_bytes(self) -> int:
@@ -66,9 +68,10 @@ class Footprint:
 
     @property
     def peak_rss_bytes(self) -> int:
-        """An estimate, for a largest step and a sequence of the wanted context."""
+        """An estimate, for generating after a full step of prompt, with the least cache that will do."""
         unread = sum(item.nbytes for item in self._kept(self.residency) if item.part == Part.EMBEDDING)
-        return self._on_host() - unread + (self.step_bytes + self.wanted_cache_bytes) * (self.room.device is None)
+        working = self.step_bytes - logit_bytes(self.stage, self.job) + self._cache(self.job.cache_tokens.least)
+        return self._on_host() - unread + (working if self.room.device is None else 0)
 
     def figures(self, rank: int) -> dict[str, Any]:
         return {
@@ -81,7 +84,7 @@ class Footprint:
 
     def problem(self) -> str | None:
         """Why it does not fit, with the smallest budget that would."""
-        room, least, tokens = self.room, self._whole.least_on_device(), self.job.cache_tokens[0]
+        room, least, tokens = self.room, self._whole.least_on_device(), self.job.cache_tokens.least
         working = self.step_bytes + self._cache(tokens)
         lower = f"lower engine.max_batch_tokens or engine.context (now {tokens} tokens of cache), or use more ranks"
         if room.weights is not None and room.weights < least:

@@ -14,15 +14,17 @@ _HIDDEN_COPIES = 4  # a block's input, its norm, a term, and their sum
 _LOGIT_COPIES = 3
 
 
-def step_bytes(stage: Stage, job: Job) -> int:
-    tokens = min(job.max_batch_tokens, job.context * job.max_seqs)
+def activation_bytes(stage: Stage, job: Job) -> int:
     parts = (part for block in stage.blocks for part in (block.attention, block.feed_forward))
-    blocks = max(tokens * _values_a_token(part) * _FLOAT + _expansion(part, job) for part in parts)
-    logits = 0
-    if (head := stage.head) is not None:
-        logits = min(tokens, rows_at_once(head, torch.device(job.device))) * len(head.ids) * _FLOAT * _LOGIT_COPIES
-    # A CPU keeps the pages of the one while it makes the other.
-    return tokens * stage.width * _FLOAT * _HIDDEN_COPIES + blocks + logits
+    widest = max(job.step_tokens * _values_a_token(part) * _FLOAT + _expansion(part, job) for part in parts)
+    return job.step_tokens * stage.width * _FLOAT * _HIDDEN_COPIES + widest
+
+
+def logit_bytes(stage: Stage, job: Job) -> int:
+    """When every token needs them, as in scoring."""
+    if (head := stage.head) is None:
+        return 0
+    return min(job.step_tokens, rows_at_once(head, torch.device(job.device))) * len(head.ids) * _FLOAT * _LOGIT_COPIES
 
 
 def _values_a_token(part: nn.Module) -> int:
@@ -43,7 +45,7 @@ def _expansion(part: nn.Module, job: Job) -> int:
     layer = next((module for module in part.modules() if isinstance(module, LatentAttention)), None)
     if layer is None:
         return 0
-    context = job.context if job.device == "cuda" else job.cache_tokens[1]  # a card rehearses the worst at start-up
+    context = job.context if job.device == "cuda" else job.cache_tokens.wanted  # a card rehearses the worst at start-up
     a_head = context * (layer.heads.key_size + layer.heads.value_size)
     values = min(layer.n_heads * a_head, max(a_head, MOST_EXPANDED[job.device]))
     return (values + 2 * context * layer.cache_shape.key_size) * _FLOAT
