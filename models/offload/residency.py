@@ -53,7 +53,7 @@ class Away:
     def may_stream(self) -> bool:
         return min(self.prefill_from, self.decode_from) < math.inf
 
-    def streams(self, tokens: int, decode: bool) -> bool:
+    def streams(self, tokens: float, decode: bool) -> bool:
         return tokens >= (self.decode_from if decode else self.prefill_from)
 
 
