@@ -13,19 +13,22 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from launcher.server.errors import ApiError
 
 MAX_CHOICES = 128  # prompts times n
 MAX_SCHEMA_DEPTH = 32  # of objects and arrays in the schema's own JSON
+MAX_SCHEMA_CHARACTERS = 200_000
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # or a million bad items would make a million errors
 Token = Annotated[int, Field(ge=0)]
 
 
-def _shallow(schema: dict[str, Any]) -> dict[str, Any]:
+def _bounded(schema: dict[str, Any]) -> dict[str, Any]:
+    if len(to_json(schema)) > MAX_SCHEMA_CHARACTERS:
+        raise ValueError(f"It has more than {MAX_SCHEMA_CHARACTERS} characters. Shorten it")
     level: list[Any] = [schema]
     for _ in range(MAX_SCHEMA_DEPTH):
         inside = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
@@ -35,7 +38,7 @@ def _shallow(schema: dict[str, Any]) -> dict[str, Any]:
     return schema
 
 
-Schema = Annotated[dict[str, Any], AfterValidator(_shallow)]
+Schema = Annotated[dict[str, Any], AfterValidator(_bounded)]
 
 
 class Body(BaseModel):
