@@ -18,6 +18,7 @@ from pydantic_core import from_json, to_json
 from launcher.server.errors import ApiError
 
 MAX_CHOICES = 128  # prompts times n
+MAX_MESSAGES = 10_000
 MAX_SCHEMA_DEPTH = 32  # of objects and arrays in the schema's own JSON
 MAX_SCHEMA_CHARACTERS = 200_000
 
@@ -215,7 +216,7 @@ class Generating(Body):
 
 
 class Conversation(Body):
-    messages: Items[_Message] = Field(min_length=1)
+    messages: Items[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Items[_Tool] = Field([], max_length=128)
     chat_template_kwargs: dict[str, Any] = {}
 
@@ -269,7 +270,7 @@ class Tokenize(Conversation):
     _UNUSED = {"model"}
     prompt: str | None = None
     content: str | None = None
-    messages: Items[_Message] = []
+    messages: Items[_Message] = Field([], max_length=MAX_MESSAGES)
     add_special_tokens: bool | None = Field(None, validation_alias=AliasChoices("add_special_tokens", "add_special"))
 
     @model_validator(mode="after")

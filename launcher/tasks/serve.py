@@ -1,6 +1,7 @@
 import logging
 import os
 import signal
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 
@@ -42,12 +43,14 @@ def run(config: Config) -> int:
         metrics.watch(runtime.loop)
         worker.capacity = config.engine.max_seqs * runtime.mapping.dp_size + config.server.max_queue
         model = Model(runtime, config)
+        # A step gives up the interpreter at each native call, and waits this long for it if another thread is busy.
+        sys.setswitchinterval(0.0005)
         with on_signal(signal.SIGTERM, worker.drain), held_interrupt() as interrupted:
             routes.model = model
             log.info("Serving %s at %s/v1", ", ".join(model.cards), listener.url)
             _work(worker, runtime.loop, interrupted)
-        listener.grace_s = _DRAINED_GRACE_S
         paths.write_report(runtime.report())
+        listener.grace_s = _DRAINED_GRACE_S
     preemption.check()
     return 0
 

@@ -33,7 +33,7 @@ class Dialect:
 
     def prompt(self, messages: list[Message], tools: list[dict[str, Any]], options: dict[str, Any]) -> list[int]:
         """`messages` and `tools` are in OpenAI's form, with a text for each content."""
-        messages = [self._adapt(message) for message in messages]
+        messages = [adapted for message in messages for adapted in self._adapt(message)]
         if tools and not self._reads("tools"):
             messages = self._describe(tools, messages)
         return self._tokenizer.encode_chat(messages, **options, tools=tools or None)
@@ -44,13 +44,15 @@ class Dialect:
             return Thinking.BEGUN
         return Thinking.MAY if self._reasons and not end.endswith(END_THINK) else Thinking.NO
 
-    def _adapt(self, message: Message) -> Message:
+    def _adapt(self, message: Message) -> list[Message]:
         if message["role"] == "developer" and not self._reads("developer"):
-            return message | {"role": "system"}
-        if not message.get("tool_calls"):
-            return message
+            return [message | {"role": "system"}]
+        if not (calls := message.get("tool_calls")):
+            return [message]
         parsed, empty, with_content = self._call_form
-        return _with_calls(message, parsed, (message["content"] if with_content else "") or empty)
+        content = (message["content"] if with_content else "") or empty
+        turns = [[call] for call in calls] if self.tools and self.tools.between is None else [calls]
+        return [_with_calls(message | {"tool_calls": turn}, parsed, content) for turn in turns]
 
     @cached_property
     def _call_form(self) -> tuple[bool, str | None, bool]:
@@ -68,8 +70,10 @@ class Dialect:
             _with_calls({"role": "assistant", "tool_calls": [call]}, parsed, content),
             {"role": "tool", "tool_call_id": call["id"], "content": "b"},
         ]
+        parameters = {"type": "object", "properties": {}}
+        tool = {"type": "function", "function": {"name": "f", "description": "c", "parameters": parameters}}
         with suppress(UserError):
-            text = self._tokenizer.decode(self._tokenizer.encode_chat(messages))
+            text = self._tokenizer.decode(self._tokenizer.encode_chat(messages, tools=[tool]))
             return '"probe": 1' in text and "None" not in text
         return False
 

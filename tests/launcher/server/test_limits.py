@@ -124,6 +124,15 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
     assert status == 200 and reply["choices"] == ask(server, CHAT, plain)[1]["choices"]
 
 
+@pytest.mark.parametrize(
+    "extreme", [{"temperature": 1e-300}, {"top_p": 1e-300}, {"min_p": 1}, {"top_k": 2**31 - 1, "temperature": 1e-40}]
+)
+def test_extreme_values_in_range_are_greedy(server, extreme):
+    body = {"prompt": PROMPT, "max_tokens": 4, "temperature": 1, "seed": -(2**63)}
+    greedy = ask(server, TEXTS, body | {"temperature": 0})[1]["choices"]
+    assert ask(server, TEXTS, body | extreme)[1]["choices"] == greedy
+
+
 def test_every_route_but_health_needs_the_key(server):
     for path, body in [(CHAT, HELLO), (TEXTS, LONG), ("/tokenize", {}), ("/v1/models", None), ("/metrics", None)]:
         for key in ("", KEY[:-1], "é"):

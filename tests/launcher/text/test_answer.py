@@ -89,6 +89,13 @@ def test_tools_and_earlier_calls_reach_the_prompt(template, format, call):
         assert (ids.count(EXTRA), ids.count(END)) == (2 * bool(format.begin), 5 * (format == HERMES))
 
 
+def test_llama_gets_a_turn_for_each_call():
+    tokenizer = byte_level(template=templates.LLAMA)
+    calls = [{"function": {"name": "f", "arguments": F[1]}}] * 2
+    ids = Dialect(tokenizer).prompt([{"role": "assistant", "content": "", "tool_calls": calls}], [], {})
+    assert tokenizer.decode(ids).count(LLAMA_F) == 2
+
+
 def test_the_prompt_says_whether_reasoning_follows():
     def thinking(template, **options):
         dialect = Dialect(byte_level(template=template))

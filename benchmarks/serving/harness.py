@@ -1,7 +1,7 @@
 """lm-eval's log-likelihoods through task=serve, beside those of its own transformers back end.
 
 pip install 'lm-eval[api]' accelerate
-python benchmarks/harness.py [KEY=VALUE ...]
+python benchmarks/serving/harness.py [KEY=VALUE ...]
 
 Both run SmolLM2-135M-Instruct in float32 on a small multiple-choice task. The status is 1 if they disagree.
 """

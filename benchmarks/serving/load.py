@@ -1,7 +1,7 @@
 """Many streaming chat clients at once, a fifth of which hang up at random moments.
 
-python benchmarks/load.py MODEL.gguf [KEY=VALUE ...] [--llama-server PATH]
-python benchmarks/load.py http://HOST:PORT      a server that is running; its key is taken from GGUFRUN_API_KEY
+python benchmarks/serving/load.py MODEL.gguf [KEY=VALUE ...] [--llama-server PATH]
+python benchmarks/serving/load.py http://HOST:PORT      a server that is running; its key is taken from GGUFRUN_API_KEY
 
 The status is 1 if a request to ggufrun fails, a cache page leaks, or its memory grows.
 """
