@@ -52,8 +52,6 @@ class Prompt:
 
     @classmethod
     def from_row(cls, row: Any, index: int) -> Self:
-        if isinstance(row, UserError):
-            return cls(index, error=str(row))
         if not isinstance(row, dict):
             return cls(index, error='A row must be an object, such as {"prompt": "Hello"}.')
         id = index if row.get("id") is None else row["id"]
@@ -85,7 +83,7 @@ class Prompt:
 
 
 def prompts_from(rows: Iterable[Any]) -> Iterator[Prompt]:
-    """A row may be a `Prompt` already, or the error that stands in its place. Each kind of oddity is told once."""
+    """A row may be a `Prompt` already. Each kind of oddity is told once."""
     told: set[str] = set()
     for index, row in enumerate(rows):
         prompt = row if isinstance(row, Prompt) else Prompt.from_row(row, index)

@@ -64,8 +64,8 @@ class Body(BaseModel):
     def parse(cls, body: bytes) -> Self:
         try:
             fields = from_json(body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-        except ValueError as error:
-            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
+        except ValueError as cause:
+            raise ApiError(400, f"The body is not valid JSON: {cause}.") from None
         if not isinstance(fields, dict):
             raise ApiError(400, "The body must be a JSON object.")
         try:

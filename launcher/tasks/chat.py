@@ -4,7 +4,6 @@ import secrets
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import closing
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.output import create_output
@@ -15,6 +14,7 @@ from launcher.engine.sequences import Generation, derive
 from launcher.settings import Config, Sampling
 from launcher.tasks.live import held_interrupt, refuse_keys
 from launcher.tasks.paths import Paths
+from launcher.tasks.running import running
 from launcher.text.answer import AnswerReader, Parts
 from launcher.text.dialect import Dialect, Message
 from models.errors import BadModelFile, UserError
@@ -26,8 +26,7 @@ _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("
 
 def run(config: Config) -> int:
     refuse_keys(config, "input", "output")
-    paths = Paths(config)
-    with closing(Runtime(config)) as runtime:
+    with running(config, Paths(config)) as runtime:
         chat = _Chat(runtime, config.sampling)
         if sys.stdin.isatty():
             chat.note(f"{_HELP} Ctrl-C stops an answer.")
@@ -37,7 +36,6 @@ def run(config: Config) -> int:
             if line in ("/exit", "/quit"):
                 break
             chat.obey(line)
-        paths.write_report(runtime.report())
     return int(chat.failed and not sys.stdin.isatty())
 
 

@@ -7,7 +7,6 @@ from contextlib import ExitStack, closing
 
 from launcher import preemption
 from launcher.engine.loop import Loop
-from launcher.engine.runtime import Runtime
 from launcher.server.app import Routes
 from launcher.server.listener import Listener
 from launcher.server.metrics import Metrics
@@ -16,6 +15,7 @@ from launcher.server.worker import Worker
 from launcher.settings import Config
 from launcher.tasks.live import held_interrupt, on_signal, refuse_keys
 from launcher.tasks.paths import Paths
+from launcher.tasks.running import running
 from models.errors import RankLost
 from parallel.watchdog.alarm import on_rank_lost
 
@@ -37,7 +37,7 @@ def run(config: Config) -> int:
         stack.enter_context(listener.serving(routes.app()))
         stack.callback(worker.close, "The server could not load its model.")
 
-        runtime = stack.enter_context(closing(Runtime(config)))
+        runtime = stack.enter_context(running(config, paths))
         stack.callback(worker.close, "The server has stopped.")  # clients hear of it before the ranks are waited for
         stack.enter_context(on_rank_lost(worker.close))
         metrics.watch(runtime.loop)
@@ -49,7 +49,6 @@ def run(config: Config) -> int:
             routes.model = model
             log.info("Serving %s at %s/v1", ", ".join(model.cards), listener.url)
             _work(worker, runtime.loop, interrupted)
-        paths.write_report(runtime.report())
         listener.grace_s = _DRAINED_GRACE_S
     preemption.check()
     return 0
