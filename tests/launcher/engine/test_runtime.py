@@ -144,8 +144,8 @@ def test_what_cannot_run_is_refused_at_once(runtime):
 
 def test_the_command_line_takes_a_logit_bias(zoo, ggufrun, tmp_path):
     given = [f"model={zoo.get('qwen2').path}", "threads=1", "prompt=a", "output=out.jsonl", "sampling.max_tokens=3"]
-    ggufrun(*given, "++sampling.logit_bias={70:101}").assert_refused("sampling.logit_bias", "-100 to 100")
-    assert ggufrun(*given, "++sampling.logit_bias={70:100,71:-5}").status == 0
+    ggufrun(*given, "sampling.logit_bias={70:101}").assert_refused("sampling.logit_bias", "-100 to 100")
+    assert ggufrun(*given, "sampling.logit_bias={70:100,71:-5}").status == 0
     assert json.loads((tmp_path / "out.jsonl").read_text())["token_ids"] == [70] * 3
 
 
