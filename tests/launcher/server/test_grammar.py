@@ -26,6 +26,12 @@ AS_JSON = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}
 GOOD, BAD = '{"a": 1}', '{"a": "1"}'
 
 
+@pytest.fixture(autouse=True)
+def no_trial(monkeypatch):
+    """These grammars are harmless, and a process for each would take most of the time."""
+    monkeypatch.setattr("launcher.engine.grammar._try_out", lambda source: None)
+
+
 def judge(thinking, format=None, **fields):
     request = Chat.parse(json.dumps({"messages": [{"role": "user", "content": ""}], **fields}).encode())
     compiled = Grammars(TOKENIZER, TOKENIZER.vocab_size).lark(grammar(request, thinking, calling(request, format)))
