@@ -4,12 +4,14 @@ import json
 import logging
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, StrictInt, ValidationError, field_validator
 
-from launcher.text.tokenizer import Tokenizer
 from models.errors import BadModelFile, UserError
+
+if TYPE_CHECKING:  # --help imports this file, and needs no tokenizer
+    from launcher.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +74,7 @@ class Prompt:
             return cls(id, error="A message has no content. Give it one.")
         return cls(id, given["prompt"], messages=given["messages"], ids=given["prompt_ids"])
 
-    def encode(self, tokenizer: Tokenizer) -> list[int]:
+    def encode(self, tokenizer: "Tokenizer") -> list[int]:
         if self.messages is not None:
             return tokenizer.encode_chat(self.messages)
         if self.text is None:
@@ -112,7 +114,7 @@ class Tokenized(NamedTuple):
         return {"id": self.id, "prompt_ids": self.prompt_ids, **({"error": self.error} if self.error else results)}
 
 
-def tokenized(prompts: Iterable[Prompt], tokenizer: Tokenizer, vocabulary: int) -> Iterator[Tokenized]:
+def tokenized(prompts: Iterable[Prompt], tokenizer: "Tokenizer", vocabulary: int) -> Iterator[Tokenized]:
     for prompt in prompts:
         try:
             ids, error = prompt.encode(tokenizer), prompt.error

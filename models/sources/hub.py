@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, model_info
+import huggingface_hub  # its functions are slow to import, which happens at their first use
+from huggingface_hub import constants
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
 from models.convert import DEFAULT_QUANT, QUANTS, checked_quant
@@ -68,7 +69,7 @@ def safetensors_folder(repo: str) -> Path:
 def _listing(repo: str, suffices: Callable[[list[str]], bool]) -> tuple[str, list[str]]:
     """The newest revision and its files. When the hub gives no answer, a downloaded revision that suffices."""
     try:
-        info = model_info(repo, timeout=TIMEOUT_S)
+        info = huggingface_hub.model_info(repo, timeout=TIMEOUT_S)
         return str(info.sha), [file.rfilename for file in info.siblings or []]
     except Exception as error:
         snapshots = Path(constants.HF_HUB_CACHE).glob(f"models--{repo.replace('/', '--')}/snapshots/*")
@@ -103,7 +104,7 @@ def download_side_files(repo: str, revision: str, names: list[str]) -> tuple[Pat
 
 def download(repo: str, revision: str, name: str) -> Path:
     try:
-        return Path(hf_hub_download(repo, name, revision=revision))
+        return Path(huggingface_hub.hf_hub_download(repo, name, revision=revision))
     except Exception as error:
         raise explained(repo, error) from error
 
