@@ -17,7 +17,6 @@ import numpy as np
 import pytest
 
 from models.errors import UserError
-from models.sources import hub as source
 from models.sources import remote
 from models.sources.locate import locate, locate_safetensors
 from models.weights.header import read_header
@@ -83,8 +82,10 @@ def hub(monkeypatch):
             monkeypatch.setenv(name, value)
         # This process read its environment when it imported the library.
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(source, "model_info", huggingface_hub.HfApi(endpoint, token=False).model_info)
-        monkeypatch.setattr(source, "hf_hub_download", partial(source.hf_hub_download, endpoint=endpoint, token=False))
+        monkeypatch.setattr(huggingface_hub, "model_info", huggingface_hub.HfApi(endpoint, token=False).model_info)
+        monkeypatch.setattr(
+            huggingface_hub, "hf_hub_download", partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
+        )
         monkeypatch.setattr(remote, "hf_hub_url", partial(remote.hf_hub_url, endpoint=endpoint))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
@@ -186,7 +187,7 @@ def test_a_full_disk(hub, monkeypatch):
     def download(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(source, "hf_hub_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     with pytest.raises(UserError, match=r"No space left.*HF_HOME"):
         locate("hf:org/repo")
 
