@@ -1,4 +1,4 @@
-# The keys and their defaults are the dataclasses of launcher/settings.py, which Hydra knows as "schema".
+# The keys and their defaults are the dataclasses of launcher/settings/, which Hydra knows as "schema".
 defaults:
   - schema
   - mapping: null
@@ -21,6 +21,8 @@ hydra:
 
         ggufrun prompt="What is the capital of France?"
         ggufrun model=m.gguf mapping.pp_size=2 mapping.tp_size=2 input=in.jsonl output=out.jsonl
+        ggufrun task=serve model=hf:org/repo:Q4_K_M
+        ggufrun task=plan model=hf:org/repo:Q4_K_M cluster=2xh100
         torchrun --nproc-per-node=4 -m launcher model=m.gguf task=score input=in.jsonl
 
       Keys, with their defaults:
