@@ -1,5 +1,7 @@
-"""Ranks started one by one, as a user's own launcher would, so that each can have its own command and folder."""
+"""For tests of a job's processes: ranks started one by one, each with its own command and folder, and a batch."""
 
+import json
+import random
 import secrets
 import socket
 import subprocess
@@ -9,9 +11,32 @@ from time import monotonic, sleep
 
 import psutil
 
-from tests.running import Finished
+from launcher import Engine
+from tests.running import Finished, write_rows
 
 HOST = socket.gethostname()
+
+
+class Batch:
+    """Rows that finish out of order, and the tokens that a single rank gives for them."""
+
+    def __init__(self, zoo, folder, rows):
+        pick, model = random.Random(0), zoo.get("llama").path
+        prompts = [{"prompt_ids": pick.choices(range(3, 290), k=pick.randint(1, 30))} for _ in range(20)]
+        with Engine(model, threads=1, dtype="float32") as engine:
+            answers = [row["token_ids"] for row in engine.generate(prompts, max_tokens=8, stop=["e"])]
+        self._expected = [(f"row {n}", answers[n % 20]) for n in range(rows)]
+        source = write_rows(folder / "it's, $HOME.jsonl", [{"id": f"row {n}", **prompts[n % 20]} for n in range(rows)])
+        self.output = folder / "out *.jsonl"
+        self.arguments = [f"model={model}", f"input={source}", f"output={self.output}", "threads=1", "dtype=float32"]
+        self.arguments += ["sampling.max_tokens=8", "sampling.stop=e", "engine.max_seqs=4"]
+
+    def written(self):
+        return self.output.read_bytes().count(b"\n") if self.output.exists() else 0
+
+    def assert_complete(self):
+        rows = map(json.loads, self.output.read_bytes().splitlines())
+        assert [(row["id"], row["token_ids"]) for row in rows] == self._expected
 
 
 def rank_environments(size):
