@@ -47,6 +47,7 @@ def _program(run: Callable[[Job], int], own_configs: Callable[[], list[Config]])
         with on_rank_lost(lost.append):
             try:
                 if (place := given_place()) is not None and place.size > 1:
+                    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank warns where there is no DNS
                     guard = given_guard()
                     if place.rank > 0:
                         return _follow(guard, own_configs), None
@@ -76,7 +77,8 @@ def _program(run: Callable[[Job], int], own_configs: Callable[[], list[Config]])
 def _conclude(status: int, message: str | None, lost: list[str], guard: Guard | None) -> tuple[int, str | None]:
     """A lost rank is the cause of whatever came after it. It is told before the others exit, and Slurm reacts."""
     if guard is not None:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # torchrun sends one when the first rank exits with an error
+        for number in (signal.SIGTERM, signal.SIGINT):  # torchrun sends one when the first rank exits with an error
+            signal.signal(number, signal.SIG_IGN)
     if lost:
         status, message = 2 if status == 2 else 1, lost[0]
     if message:

@@ -27,7 +27,7 @@ from parallel.world import World
 Settings = list[dict[str, Any]] | str
 
 
-def follow(guard: Guard, settings: Settings = "") -> int:
+def follow(guard: Guard, settings: Settings = "", folder: str | None = None) -> int:
     """Until the job is over. Gives the exit status."""
     for package in ("parallel", "models"):
         logging.getLogger(package).setLevel(logging.ERROR)  # rank 0 gives the same warnings
@@ -35,7 +35,7 @@ def follow(guard: Guard, settings: Settings = "") -> int:
     guard.leave_signals_to_rank_0()
     follower = None
     try:
-        follower = Follower(World.join(guard), settings)
+        follower = Follower(World.join(guard, folder), settings)
         follower.serve()
     except RankLost as error:  # which is also how a job that went well ends
         guard.explain(error)

@@ -2,9 +2,12 @@
 
 import atexit
 import math
+import os
 import secrets
+import shutil
 import socket
 import subprocess
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -74,22 +77,27 @@ def _local_world(size: int) -> Iterator[World]:
     guard = Guard(Place(0, size, 0, size), meeting, _AGENT_S, {}, attached=True)
     # In its own session, so that Ctrl-Z stops only this rank, and the others wait for it as they do when it is idle.
     options = {"stdin": subprocess.PIPE, "start_new_session": True, "env": {"GGUFRUN_MEETING": meeting.token}}
-    agent = start_helper("parallel.local_ranks", "agent", str(size - 1), blocked=FOR_RANK_0, **options)
+    folder = tempfile.mkdtemp(prefix="ggufrun-")
+    arguments = "agent", folder, str(size - 1), str(os.getpid())
+    agent = start_helper("parallel.local_ranks", *arguments, blocked=FOR_RANK_0, **options)
     try:
         _wait_for_followers(guard, agent)
-        yield World.join(guard)
+        yield World.join(guard, folder)
     finally:
         guard.finish(0)
         _end(agent)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _wait_for_followers(guard: Guard, agent: subprocess.Popen[bytes]) -> None:
-    started = False
+    patience_s = _AGENT_S
     while not guard.arrived(0.2):
         if agent.poll() is not None:
-            guard.fail(1, f"The other ranks on {socket.gethostname()} ended before they could join.")
-        elif not started and (started := bool(psutil.Process(agent.pid).children())):
-            guard.hurry(SAME_HOST_S)
+            limit_s = _AGENT_END_S
+        else:
+            limit_s = SAME_HOST_S if psutil.Process(agent.pid).children() else _AGENT_S
+        if limit_s < patience_s:
+            guard.hurry(patience_s := limit_s)
 
 
 def _end(agent: subprocess.Popen[bytes]) -> None:

@@ -1,14 +1,14 @@
 """The processes behind a local world: torchrun's agent, and under it ranks 1 and up.
 
-agent COUNT    start COUNT followers through torchrun, until standard input closes
-follower       one of them
+agent FOLDER COUNT PID    start COUNT followers through torchrun, until rank 0, PID, closes standard input
+follower FOLDER           one of them
 """
 
 import logging
 import math
 import os
+import shutil
 import sys
-import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -20,20 +20,21 @@ from parallel.watchdog.guard import Guard
 from parallel.watchdog.wire import Meeting
 
 
-def agent(count: str) -> int:
+def agent(folder: str, count: str, rank_0: str) -> int:
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     logging.disable()  # torchrun's account of a failure is pages long, and numbers the ranks from 0
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     threading.Thread(target=_end_with_rank_0, daemon=True).start()
-    with tempfile.TemporaryDirectory(prefix="ggufrun-") as folder, suppress(ChildFailedError):
-        options = [f"--nproc-per-node={count}", "--local-addr=127.0.0.1", f"--log-dir={folder}/logs"]
-        # A file and not a TCP store, which would listen on every interface.
-        options += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
-        torchrun.run(torchrun.parse_args([*options, "-m", "parallel.local_ranks", "follower"]))
-        return 0
-    return 1
+    options = [f"--nproc-per-node={count}", "--local-addr=127.0.0.1", f"--log-dir={folder}/logs"]
+    # A file and not a TCP store, which would listen on every interface.
+    options += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
+    with suppress(ChildFailedError):
+        torchrun.run(torchrun.parse_args([*options, "-m", "parallel.local_ranks", "follower", folder]))
+    if os.getppid() != int(rank_0):  # which was killed
+        shutil.rmtree(folder, ignore_errors=True)
+    return 0
 
 
 def _end_with_rank_0() -> None:
@@ -45,7 +46,7 @@ def _end_with_rank_0() -> None:
                 child.kill()
 
 
-def follower() -> int:
+def follower(folder: str) -> int:
     given = given_place()
     assert given is not None
     rank, size = given.rank + 1, given.size + 1
@@ -53,8 +54,8 @@ def follower() -> int:
 
     from parallel.follower import follow  # and with it torch, under the watchdog's eye
 
-    return follow(guard)
+    return follow(guard, folder=folder)
 
 
 if __name__ == "__main__":
-    sys.exit(agent(sys.argv[2]) if sys.argv[1] == "agent" else follower())
+    sys.exit(agent(*sys.argv[2:]) if sys.argv[1] == "agent" else follower(*sys.argv[2:]))

@@ -56,7 +56,10 @@ def given_meeting(place: Place) -> Meeting:
 
 
 def slurm_job() -> str | None:
-    return os.environ.get("SLURM_JOB_ID")
+    env = os.environ
+    if "SLURM_ARRAY_TASK_ID" in env:  # the plain id of an array's last job names the whole array
+        return f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
+    return env.get("SLURM_JOB_ID")
 
 
 def _by_torchrun() -> bool:

@@ -41,16 +41,20 @@ class World:
         self._cut_short = False
 
     @classmethod
-    def join(cls, guard: Guard) -> "World":
+    def join(cls, guard: Guard, folder: str | None = None) -> "World":
+        """Ranks with a `folder` of their own meet in it, which spares them the TCP store's look-ups of host names."""
         guard.arrived()
         place, meeting = guard.place, guard.meeting
         choose_interface(meeting.master is None, guard.address)
         # Our own socket, because a store that binds one listens on every interface.
-        door = meeting.listen(0) if place.rank == 0 else None
+        door = meeting.listen(0) if place.rank == 0 and folder is None else None
         port, host = guard.meet(door.getsockname()[1] if door else 0)
         with guard.waiting(), talking_to("another rank"):
             options: dict[str, Any] = {"is_master": True, "master_listen_fd": door.detach()} if door else {}
-            store = dist.TCPStore(host, port, timeout=PATIENCE, wait_for_workers=False, **options)
+            if folder is None:
+                store: dist.Store = dist.TCPStore(host, port, timeout=PATIENCE, wait_for_workers=False, **options)
+            else:
+                store = dist.FileStore(f"{folder}/ranks", -1)
             dist.init_process_group("gloo", rank=place.rank, world_size=place.size, store=store, timeout=PATIENCE)
         guard.disconnect = dist.destroy_process_group
         return cls(place, guard)

@@ -63,11 +63,11 @@ class Guard:
         may_kill = self.owns_process or place.rank > 0 or not attached
         orders = Orders(place.rank, place.size, self._host, os.getpid(), versions, patience_s, may_kill, attached)
         ours, theirs = socket.socketpair()
+        self._line = Line(ours)
+        self._line.send(asdict(meeting), asdict(orders))
         with theirs:
             blocked = FOR_RANK_0 | SUSPENDING | {signal.SIGQUIT}
             self._sentry = start_helper("parallel.watchdog", blocked=blocked, stdin=theirs)
-        self._line = Line(ours)
-        self._line.send(asdict(meeting), asdict(orders))
         threading.Thread(target=self._listen, name="watchdog", daemon=True).start()
         Guard.current = self
 

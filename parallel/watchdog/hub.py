@@ -80,7 +80,7 @@ class Hub(Sentry):
             absent = sorted(set(range(self.orders.size)) - {member.rank for member in self._members.values()})
             host = self.orders.host if self.meeting.master is None else "an unknown host"
             others = f", nor did {len(absent) - 1} more" if absent[1:] else ""
-            told = f"did not join within {self.orders.patience_s} seconds{others}. Check that every rank starts."
+            told = f"did not join the job{others}: it has ended, is frozen, or was never started."
             self.conclude(["fault", 1, f"{name(absent[0], host)} {told}"])
 
     def _lose(self, line: Line, what: str) -> None:

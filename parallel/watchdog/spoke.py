@@ -27,7 +27,7 @@ class Spoke(Sentry):
             tell_user(self.verdict[2])
 
     def lingers(self) -> bool:
-        return not self._greeted and not self.orders.attached
+        return not self._greeted and (not self.orders.attached or self.now < self.verdict_at + _CONNECT_S)
 
     def spread(self, verdict: list[Any]) -> None:
         if self._line is not None and self._greeted:

@@ -39,7 +39,7 @@ def test_a_lost_rank_ends_the_job_and_the_next_run_loses_no_row(zoo, tmp_path, g
     rows_first = max(0, pick.randrange(-50, 200))  # or none: in the middle of starting
 
     command = [*GGUFRUN, *batch.arguments, *(f"mapping.{key}={value}" for key, value in mapping.items())]
-    with started([command], environments=[os.environ]) as [job]:
+    with started([command], environments=[os.environ | {"TMPDIR": str(tmp_path)}]) as [job]:
         victim = until(lambda: process_of(job, rank))
         until(lambda: batch.written() >= rows_first)
         time.sleep(pick.uniform(0, 0.05 if rows_first else 2))
@@ -47,8 +47,10 @@ def test_a_lost_rank_ends_the_job_and_the_next_run_loses_no_row(zoo, tmp_path, g
         victim.send_signal(number)
         [done] = finish([job], within_s=30)
     [told] = errors([done])
-    assert done.status and told.startswith(f"Rank {rank} on {HOST} {('was killed', 'is frozen')[seed % 2]}"), done
+    causes = [("was killed", "is frozen")[seed % 2], *([] if rows_first else ["did not join"])]
+    assert done.status and told.startswith(tuple(f"Rank {rank} on {HOST} {cause}" for cause in causes)), done
     until(lambda: not any(map(is_alive, processes)), within_s=5)
+    assert not list(tmp_path.glob("ggufrun-*"))
 
     kept = batch.output.read_bytes().rpartition(b"\n")[0] if rows_first else b""
     assert ggufrun(*batch.arguments).status == 0

@@ -71,7 +71,7 @@ def test_no_process_outlives_a_job_and_none_listens_beyond_loopback(zoo, tmp_pat
             assert "token_ids" in job.stdout.readline()
             processes = [job, *job.children(recursive=True)]
             sockets = [each for process in processes for each in process.net_connections()]
-            assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+            assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
             [follower] = [process for process in processes if "follower" in process.cmdline()]
             if number == signal.SIGINT:  # which must get through to a rank 0 that waits for another
                 follower.suspend()

@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -43,6 +45,12 @@ class Cluster:
             time.sleep(1)
         raise TimeoutError(fields)
 
+    def preempt(self, job, warning):
+        self.on("ctl", "scancel", f"--signal={warning}", job)
+        assert self.wait(job, lambda fields: fields["JobState"] == "PENDING")["Restarts"] == "1"
+        time.sleep(12)  # a job that starts again before its old credential has expired is refused
+        self.on("ctl", "scontrol", "update", f"jobid={job}", "StartTime=now")
+
     def status(self, job):
         return self.wait(job, lambda _: False)["ExitCode"]
 
@@ -70,14 +78,11 @@ def test_two_nodes_give_one_ranks_tokens_through_a_requeue(slurm, zoo, tmp_path,
     batch, log = Batch(zoo, tmp_path, rows=200), tmp_path / "log"
     job = slurm.submit(log, "--nodes=2", *options, ROOT / f"slurm/{name}.sbatch", *batch.arguments, *PP2_TP2, **env)
     slurm.wait(job, lambda _: batch.written() > 5)
-    slurm.on("ctl", "scancel", "--signal=USR1", job)
-    assert slurm.wait(job, lambda fields: fields["JobState"] == "PENDING")["Restarts"] == "1", log.read_text()
-    assert 5 < batch.written() < 200
-    time.sleep(12)  # a job that starts again before its old credential has expired is refused
-    slurm.on("ctl", "scontrol", "update", f"jobid={job}", "StartTime=now")
+    slurm.preempt(job, "USR1")
     assert slurm.status(job) == "0:0", log.read_text()
     batch.assert_complete()
     told = log.read_text()
+    assert 5 < int(re.findall(r"(\d+) of 200 rows are done", told)[0]) < 200, told
     assert told.count("4 ranks on cpu") == 2 and "span the hosts" not in told and "ggufrun: error" not in told, told
 
 
@@ -97,13 +102,18 @@ def test_a_node_that_is_cut_off_ends_the_job_on_both_sides(slurm, zoo, tmp_path)
     assert "Rank 1 on n2 is cut off" in log.read_text() and "span the hosts n1, n2" in log.read_text()
 
 
-def test_a_sweep_goes_through_submitit_and_brings_back_a_failure(slurm, zoo, tmp_path):
-    batch = Batch(zoo, tmp_path, rows=10)
+def test_a_sweep_goes_through_submitit_and_a_requeue_and_brings_back_a_failure(slurm, zoo, tmp_path):
+    batch = Batch(zoo, tmp_path, rows=200)
     launcher = ["--multirun", "hydra/launcher=submitit_slurm", "hydra.launcher.nodes=2"]
     keys = [key for key in batch.arguments if not key.startswith(("input=", "output="))]
     shutil.copy(next(tmp_path.glob("it*")), tmp_path / "in.jsonl")
     keys += ["input=in.jsonl", "output=pp${mapping.pp_size}.jsonl", "mapping.pp_size=2,3"]
-    done = slurm.on("ctl", *GGUFRUN, *launcher, *keys, cwd=tmp_path)
+    with ThreadPoolExecutor() as pool:
+        sweep = pool.submit(slurm.on, "ctl", *GGUFRUN, *launcher, *keys, cwd=tmp_path)
+        until(lambda: sweep.done() or any(file.stat().st_size for file in tmp_path.glob("pp2.jsonl")))
+        [job] = [folder.name for folder in tmp_path.glob("multirun/*/*/.submitit/*_0")]
+        slurm.preempt(job, "USR2")
+        done = sweep.result()
     assert done.status == 2 and "mapping.pp_size=3" in done.err.split("ggufrun: error:")[1], done
     (tmp_path / "pp2.jsonl").rename(batch.output)
     batch.assert_complete()
