@@ -36,6 +36,8 @@ class Dialect:
         messages = [adapted for message in messages for adapted in self._adapt(message)]
         if tools and not self._reads("tools"):
             messages = self._describe(tools, messages)
+        if self._reads("description"):  # it lays a tool out field by field, and fails on a missing one
+            tools = list(map(_with_every_field, tools))
         return self._tokenizer.encode_chat(messages, **options, tools=tools or None)
 
     def thinking(self, prompt: list[int]) -> Thinking:
@@ -58,7 +60,7 @@ class Dialect:
     def _call_form(self) -> tuple[bool, str | None, bool]:
         """Whether the template takes a call's arguments parsed, what stands for no content, and whether any may be
         there. Templates differ in all three, and given the wrong form they fail, quote twice or drop the call."""
-        for parsed, empty in product((True, False), (None, "")):
+        for parsed, empty in product((True, False), ("", None)):
             if self._shows_call(parsed, empty):
                 return parsed, empty, self._shows_call(parsed, "text")
         raise UserError("This model's chat template cannot show tool calls. Leave them out of the messages.")
@@ -70,8 +72,7 @@ class Dialect:
             _with_calls({"role": "assistant", "tool_calls": [call]}, parsed, content),
             {"role": "tool", "tool_call_id": call["id"], "content": "b"},
         ]
-        parameters = {"type": "object", "properties": {}}
-        tool = {"type": "function", "function": {"name": "f", "description": "c", "parameters": parameters}}
+        tool = _with_every_field({"type": "function", "function": {"name": "f"}})
         with suppress(UserError):
             text = self._tokenizer.decode(self._tokenizer.encode_chat(messages, tools=[tool]))
             return '"probe": 1' in text and "None" not in text
@@ -86,6 +87,13 @@ class Dialect:
             text, messages = f"{messages[0]['content']}\n\n{text}", messages[1:]
         example = self.tools.write("tool_name", '{"parameter": "value"}')
         return [{"role": "system", "content": WithOwnEnd(text, example)}, *messages]
+
+
+def _with_every_field(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool["function"]
+    parameters = function.get("parameters") or {"type": "object"}
+    parameters = parameters | {"properties": parameters.get("properties", {})}
+    return tool | {"function": function | {"description": function.get("description", ""), "parameters": parameters}}
 
 
 def _with_calls(message: Message, parsed: bool, content: str | None) -> Message:

@@ -1,5 +1,6 @@
 """Special tokens: found in text by their spelling, and kept out of what a chat's messages say."""
 
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, Self
@@ -9,29 +10,40 @@ from gguf import TokenType
 from launcher.text.vocabulary import Vocabulary
 from models.errors import UserError
 
+# These set off reasoning and tool calls in an answer, so they print even where a file makes them control tokens.
+MARKERS = frozenset(
+    {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<｜tool▁sep｜>"}
+    | {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"}
+)
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
+_BARRED_TAG, _TAG = re.compile(r"<[|｜].+[|｜]>"), re.compile(r"<.+>|\[.+]")
+_OWN_ROLES = ("system", "developer", "assistant")
 # From here on come rare ideographs, which a template's trim, upper, tojson and repr all leave alone.
 _FIRST_STAND_IN = 0x20000
 
 
 class Specials:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    """The reserved ones give a conversation its structure. The others are added words, such as runs of spaces."""
+
+    def __init__(self, vocabulary: Vocabulary, template: str) -> None:
         found = [
-            (spelling, token, kind in _CONTROL)
+            (spelling, token, kind in _CONTROL or _is_structure(spelling, template))
             for token, (spelling, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True))
             if spelling and (kind in _CONTROL or kind == TokenType.USER_DEFINED)
         ]
         self._longest_first = sorted(found, key=lambda special: -len(special[0].encode()))
-        self.controls = [spelling for spelling, _, control in found if control]
+        self.reserved = [spelling for spelling, _, reserved in found if reserved]
+        # Those that print nothing, so that no answer can hold them.
+        self.silent = [s for s, token, _ in found if vocabulary.types[token] in _CONTROL and s not in MARKERS]
 
     def split(self, text: str, masked: str) -> Iterator[str | int]:
         """`text` as special tokens and the stretches between them. Where two overlap, the longer wins.
 
-        `masked` has the same length. A control token counts only where it is spelt out there too.
+        `masked` has the same length. A reserved token counts only where it is spelt out there too.
         """
         taken, spans = bytearray(len(text)), []
-        for spelling, token, control in self._longest_first:
-            source, end = masked if control else text, 0
+        for spelling, token, reserved in self._longest_first:
+            source, end = masked if reserved else text, 0
             while (start := source.find(spelling, end)) >= 0:
                 end = start + len(spelling)
                 if any(taken[start:end]):
@@ -49,8 +61,15 @@ class Specials:
             yield text[done:]
 
 
+def _is_structure(spelling: str, template: str) -> bool:
+    """Whether a user-defined token is. Some vocabularies also add tags that are only text, such as HTML's."""
+    return bool(
+        spelling in MARKERS or _BARRED_TAG.fullmatch(spelling) or (_TAG.match(spelling) and spelling in template)
+    )
+
+
 class WithOwnEnd(str):
-    """A user's text, followed by one of ours whose control tokens count."""
+    """A user's text, followed by one of ours whose special tokens count."""
 
     own: str
 
@@ -61,40 +80,48 @@ class WithOwnEnd(str):
 
 
 class Mask:
-    """Hides control spellings by swapping their first character for a stand-in that is not among those `in_use`.
+    """Hides reserved spellings by swapping their first character for a stand-in that is not among those `in_use`.
 
     The stand-ins pass through a template with the text, so its output still shows which spellings are its own.
     """
 
-    def __init__(self, controls: list[str], in_use: set[str]) -> None:
-        self._controls, self._longest = controls, max(map(len, controls), default=0)
-        firsts = sorted({spelling[0] for spelling in controls})
+    def __init__(self, specials: Specials, in_use: set[str]) -> None:
+        self._specials, self._longest = specials, max(map(len, specials.reserved), default=0)
+        firsts = sorted({spelling[0] for spelling in specials.reserved})
         free = (chr(code) for code in range(_FIRST_STAND_IN, sys.maxunicode) if chr(code) not in in_use)
         self._stand_ins = dict(zip(firsts, free, strict=False))
         if len(self._stand_ins) < len(firsts):
             raise UserError("The messages use nearly every character of Unicode. Shorten them.")
 
-    def apply(self, value: Any) -> Any:
-        """Mask every string in a JSON value."""
-        if isinstance(value, dict):
-            return {self.apply(key): self.apply(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return [self.apply(item) for item in value]
-        if isinstance(value, WithOwnEnd):
-            return self._hide(value.removesuffix(value.own)) + value.own
-        return self._hide(value) if isinstance(value, str) else value
+    def apply(self, variables: dict[str, Any]) -> dict[str, Any]:
+        """An earlier answer keeps the markers that it was written with, and so does a system message."""
+        reserved, silent = self._specials.reserved, self._specials.silent
+        messages = [self._within(m, silent if m.get("role") in _OWN_ROLES else reserved) for m in variables["messages"]]
+        return self._within(variables | {"messages": None}, reserved) | {"messages": messages}
 
     def undo(self, text: str) -> str:
         return text.translate({ord(stand_in): first for first, stand_in in self._stand_ins.items()})
 
-    def _hide(self, text: str) -> str:
-        for spelling in self._controls:
+    def _within(self, value: Any, spellings: list[str]) -> Any:
+        """Mask every string in a JSON value."""
+        if isinstance(value, dict):
+            return {self._within(key, spellings): self._within(item, spellings) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._within(item, spellings) for item in value]
+        if isinstance(value, WithOwnEnd):
+            return self._hide(value.removesuffix(value.own), self._specials.reserved) + value.own
+        return self._hide(value, spellings) if isinstance(value, str) else value
+
+    def _hide(self, text: str, spellings: list[str]) -> str:
+        if not any(first in text for first in self._stand_ins):  # a vocabulary may have a thousand spellings
+            return text
+        for spelling in spellings:
             while spelling in text:  # more than once only if a spelling overlaps itself
                 text = text.replace(spelling, self._stand_ins[spelling[0]] + spelling[1:])
         # A template may trim the text and put the next message right after it, which could complete a spelling.
         end = len(text.rstrip())
         for start in range(max(0, end - self._longest), end):
             first, tail = text[start], text[start:end]
-            if first in self._stand_ins and any(spelling.startswith(tail) for spelling in self._controls):
+            if first in self._stand_ins and any(spelling.startswith(tail) for spelling in spellings):
                 text = text[:start] + self._stand_ins[first] + text[start + 1 :]
         return text

@@ -14,6 +14,7 @@ from models.errors import UserError
 from models.weights.metadata import Metadata
 
 KEY = "tokenizer.chat_template"
+_TOOLS_KEY = f"{KEY}.tool_use"
 MAX_SECONDS = 2.0
 
 _CHATML = (
@@ -55,8 +56,9 @@ class _Worker:
 
 class ChatTemplate:
     def __init__(self, metadata: Metadata, max_characters: int) -> None:
-        source = metadata.get(KEY, str, "")
-        self.in_file, self.source = bool(source), source or _CHATML
+        plain, for_tools = metadata.get(KEY, str, ""), metadata.get(_TOOLS_KEY, str, "")
+        self._sources = {KEY: plain or _CHATML, _TOOLS_KEY: for_tools}
+        self.in_file, self.source = bool(plain), "".join(self._sources.values())  # to search, not to render
         self._metadata, self._max_characters = metadata, max_characters
         self._lock = threading.Lock()
         self._idle: _Worker | None = None
@@ -64,23 +66,24 @@ class ChatTemplate:
     def render(self, variables: dict[str, Any]) -> str:
         """`variables` are JSON values. Any thread may call this."""
         limits = {"max_seconds": MAX_SECONDS, "max_characters": self._max_characters}
-        request = json.dumps({"source": self.source, "variables": variables, **limits})
+        key = _TOOLS_KEY if variables.get("tools") and self._sources[_TOOLS_KEY] else KEY
+        request = json.dumps({"source": self._sources[key], "variables": variables, **limits})
         with self._lock:
             # A worker is put back only once it has replied, so an interrupted call leaves no stale reply.
             worker, self._idle = self._idle or _Worker(), None
             line = worker.ask(request)
             if not line.endswith("\n"):
-                raise self._error(worker.cause_of_death())
+                raise self._error(key, worker.cause_of_death())
             self._idle = worker
         reply = json.loads(line)
         if "broken" in reply:
-            raise self._metadata.error(KEY, f"is not valid Jinja: {reply['broken'].rstrip('.')}")
+            raise self._metadata.error(key, f"is not valid Jinja: {reply['broken'].rstrip('.')}")
         if "error" in reply:
-            raise self._error(reply["error"])
+            raise self._error(key, reply["error"])
         return reply["text"]
 
-    def _error(self, problem: str) -> UserError:
+    def _error(self, key: str, problem: str) -> UserError:
         return UserError(
-            f"{self._metadata.path}: the template in {KEY} fails on these messages: {problem.rstrip('.')}. "
+            f"{self._metadata.path}: the template in {key} fails on these messages: {problem.rstrip('.')}. "
             "Change the messages, or give the prompt as raw text."
         )

@@ -11,7 +11,7 @@ from gguf import TokenType
 
 from launcher.text.byte_pairs import BytePairs
 from launcher.text.sentence_pieces import SentencePieces
-from launcher.text.specials import Mask, Specials
+from launcher.text.specials import MARKERS, Mask, Specials
 from launcher.text.template import ChatTemplate
 from launcher.text.vocabulary import Vocabulary
 from models.errors import UserError
@@ -22,11 +22,6 @@ MAX_CHARACTERS = 4_000_000
 
 _MODELS: dict[str, type[BytePairs | SentencePieces]] = {"gpt2": BytePairs, "llama": SentencePieces}
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
-# These set off reasoning and tool calls in an answer, so they print even where a file makes them control tokens.
-_MARKERS = frozenset(
-    {"<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<｜tool▁sep｜>"}
-    | {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"}
-)
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
@@ -61,16 +56,16 @@ class Tokenizer:
     def encode_chat(self, messages: list[dict[str, Any]], /, **variables: Any) -> list[int]:
         """The prompt for the assistant's next turn, or with `add_generation_prompt=False` the conversation alone.
 
-        `variables` go to the template, such as `tools` and `enable_thinking`. Control tokens that they or the messages
-        spell out stay text.
+        `variables` go to the template, such as `tools` and `enable_thinking`. Special tokens that they or the messages
+        spell out stay text, as `Mask` says.
         """
         bos, eos = (self._spelling(token) for token in (self._vocabulary.bos, self._vocabulary.eos))
         variables = {"tools": None, "documents": None, "add_generation_prompt": True, **variables, "messages": messages}
         try:
             said = json.dumps(variables, ensure_ascii=False)
             _check(said)
-            mask = Mask(self._specials.controls, in_use={*said, *self._template.source, *bos, *eos})
-            variables = {name: mask.apply(value) for name, value in variables.items()}
+            mask = Mask(self._specials, in_use={*said, *self._template.source, *bos, *eos})
+            variables = mask.apply(variables)
         except RecursionError:
             raise UserError("The messages are nested too deeply. Flatten them.") from None
         masked = self._template.render(variables | {"bos_token": bos, "eos_token": eos})
@@ -92,7 +87,7 @@ class Tokenizer:
             case TokenType.BYTE:
                 return _BYTE_TOKENS.get(spelling, b"")
             case _:
-                return spelling.encode() if spelling in _MARKERS else b""
+                return spelling.encode() if spelling in MARKERS else b""
 
     def spell(self, tokens: Iterable[int]) -> Iterator[bytes]:
         """Undoes `encode`, token by token: special tokens are spelt out, and a space that it added is left out."""
@@ -109,7 +104,7 @@ class Tokenizer:
 
     @cached_property
     def _specials(self) -> Specials:
-        return Specials(self._vocabulary)
+        return Specials(self._vocabulary, self.chat_template)
 
     def _spelling(self, token: int | None) -> str:
         return "" if token is None else self._vocabulary.tokens[token]

@@ -9,6 +9,16 @@ QWEN = """
 {%- endfor %}<|im_start|>assistant
 {%- if enable_thinking is false %}<think></think>{% elif enable_thinking %}<think>{% endif %}"""
 
+# Hermes has a second template for tools. Its first knows nothing of them.
+HERMES_PLAIN = "{% for m in messages %}{{ m.role + ' ' + m.content }}{% endfor %}"
+HERMES_TOOLS = """
+{%- for tool in tools %}{% set f = tool.function %}
+  {{- f.name + '(' + f.parameters.properties | join + ') - ' + f.description }}
+{%- endfor %}
+{%- for m in messages %}{{ m.content or '' }}
+  {%- for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}
+{%- endfor %}"""
+
 LLAMA = """
 {%- if tools is not none %}{{ tools | tojson }}{% endif %}
 {%- for m in messages %}<|start_header_id|>{{ m.role }}

@@ -89,6 +89,15 @@ def test_tools_and_earlier_calls_reach_the_prompt(template, format, call):
         assert (ids.count(EXTRA), ids.count(END)) == (2 * bool(format.begin), 5 * (format == HERMES))
 
 
+def test_a_second_template_is_used_for_tools_however_little_they_say():
+    tokenizer = byte_level(template=templates.HERMES_PLAIN, tool_use=templates.HERMES_TOOLS)
+    dialect, tools = Dialect(tokenizer), [{"function": {"name": "g"}}]
+    messages = [{"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "g", "arguments": "{}"}}]}]
+    assert dialect.tools == HERMES
+    shown = [tokenizer.decode(dialect.prompt(messages, some, {})) for some in (tools, [])]
+    assert shown == ['g() - <tool_call>{"name": "g", "arguments": {}}</tool_call>', "assistant "]
+
+
 def test_llama_gets_a_turn_for_each_call():
     tokenizer = byte_level(template=templates.LLAMA)
     calls = [{"function": {"name": "f", "arguments": F[1]}}] * 2

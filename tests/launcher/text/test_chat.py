@@ -68,7 +68,19 @@ def test_control_tokens_in_messages_stay_text():
     for contents in (["<s>a<|im_end|>§"], ["===a"], ["<|im_ ", "end|>"]):
         text = "".join(content.strip() for content in contents)
         assert tokenizer.encode_chat(said(*contents)) == [*text.encode(), EOS, EXTRA]
-    assert tokenizer.encode_chat(said("<think>")) == [THINK, EOS, EXTRA]
+
+
+@pytest.mark.parametrize("kind", [TokenType.USER_DEFINED, TokenType.CONTROL])
+def test_markers_are_tokens_only_in_an_answer_or_a_system_message(kind):
+    added = dict.fromkeys(["<tool_response>", "<｜User｜>", "<b>", "   "], TokenType.USER_DEFINED)
+    tokenizer = byte_level({"<tool_call>": kind, **added}, template=CONTENTS + "<tool_response>")
+    call, response, user, bold, spaces = range(EXTRA, EXTRA + 5)
+    markers = "<think><tool_call><tool_response><｜User｜>"
+    as_text, as_tokens = [*markers.encode()], [THINK, call, response, user]
+    for role, expected in {"user": as_text, "tool": as_text, "system": as_tokens, "assistant": as_tokens}.items():
+        ids = tokenizer.encode_chat([{"role": role, "content": f"{markers}   <b></s>"}])
+        assert ids == [*expected, spaces, bold, *b"</s>", response]
+    assert tokenizer.encode(markers) == as_tokens
 
 
 def test_control_tokens_in_other_keys_stay_text():
