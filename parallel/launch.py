@@ -104,7 +104,8 @@ def _end(agent: subprocess.Popen[bytes]) -> None:
     with suppress(subprocess.TimeoutExpired):
         agent.communicate(timeout=_AGENT_END_S)  # which closes its input
     if agent.poll() is None:
-        for process in (*psutil.Process(agent.pid).children(recursive=True), agent):
+        parent = psutil.Process(agent.pid)
+        for process in (*parent.children(recursive=True), parent):
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         agent.wait()

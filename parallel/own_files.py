@@ -68,7 +68,8 @@ class OwnFiles:
 
     def inventory(self) -> list[tuple[str, str | None]]:
         """Each part's path and, if it is here, its fingerprint."""
-        return [(str(path), part and fingerprint(part)) for path, part in zip(self.paths, self._parts, strict=True)]
+        prints = [fingerprint(part) if part else None for part in self._parts]
+        return list(zip(map(str, self.paths), prints, strict=True))
 
     def lend(self, indices: list[int]) -> list[tuple[int, int, str]]:
         lent = []

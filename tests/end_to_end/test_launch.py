@@ -95,15 +95,20 @@ print(len(engine.generate("Hello", max_tokens=3, ignore_eos=True)[0]["token_ids"
     assert (done.status, done.out, done.err) == (0, "3\n", "")
 
 
-def test_a_rank_0_that_is_stuck_on_its_card_ends_when_another_rank_dies(zoo):
+def test_when_another_rank_dies_a_busy_engine_raises_and_one_stuck_on_its_card_ends(zoo):
     script = f"""
 import time, psutil
 from launcher import Engine
 from parallel.rank import Rank
-engine = Engine({str(zoo.get("llama").path)!r}, mapping={{"tp_size": 2}})
-[follower] = [child for child in psutil.Process().children(recursive=True) if "follower" in child.cmdline()]
-Rank.run = lambda *_: follower.kill() or time.sleep(1000)
-engine.generate("Hello")
+for pause_s in (0.1, 1000):
+    with Engine({str(zoo.get("llama").path)!r}, threads=1, mapping={{"tp_size": 2}}) as engine:
+        [follower] = [child for child in psutil.Process().children(recursive=True) if "follower" in child.cmdline()]
+        Rank.run = lambda *_: follower.kill() or [time.sleep(pause_s) for _ in range(10000)]
+        try:
+            engine.generate("Hello")
+        except Exception as error:
+            print(error, flush=True)
 """
     done = run(sys.executable, "-c", script)
-    assert done.status == 1 and f"Rank 1 on {HOST} was killed" in done.err and "Traceback" not in done.err
+    told = f"Rank 1 on {HOST} was killed"
+    assert done.status == 1 and done.out.count(told) == done.err.count(told) == 1 and "Traceback" not in done.err, done
