@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 # These name folders of conf/ too, so Hydra would refuse a path. It does not take {file:PATH} for a preset.
 PRESET_OR_FILE = ("placement", "cluster")
-WRITTEN = ("output", "report", "trace")
+WRITTEN = ("output", "report", "trace", "sbatch")
 
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
 _TAKE_A_VALUE = {

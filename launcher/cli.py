@@ -16,6 +16,7 @@ from launcher.config import JobFailed, compose_all, for_each_job
 from launcher.ending import handling_signals
 from launcher.settings import Config, flatten
 from models.errors import RankLost, UserError
+from parallel.imports import importing_torch
 from parallel.place import given_place
 from parallel.watchdog.alarm import on_rank_lost
 from parallel.watchdog.given import given_guard
@@ -108,7 +109,8 @@ def _follow(guard: Guard, own_configs: Callable[[], list[Config]]) -> int:
     except UserError as error:  # told only if rank 0 has not met the same
         settings = str(error)
 
-    from parallel.follower import follow
+    with importing_torch():
+        from parallel.follower import follow
 
     return follow(guard, settings)
 
@@ -126,9 +128,12 @@ class _Tasks:
     def __call__(self, config: Config) -> int:
         # Imported late, so that --help and task=tokenize do not wait for torch.
         if (place := given_place()) is not None and place.size > 1:
-            from parallel.launch import given_world
+            with importing_torch():
+                from parallel.launch import given_world
 
             given_world().ask(["compare", [self.number, _compared(config)]], bool)
             self.number += 1
-        status: int = importlib.import_module(f"launcher.tasks.{config.task}").run(config)
+        with importing_torch():
+            task = importlib.import_module(f"launcher.tasks.{config.task}")
+        status: int = task.run(config)
         return status

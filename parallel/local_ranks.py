@@ -15,14 +15,16 @@ from contextlib import suppress
 
 import psutil
 
+from parallel.imports import importing_torch
 from parallel.place import Place, given_place
 from parallel.watchdog.guard import Guard
 from parallel.watchdog.wire import Meeting
 
 
 def agent(folder: str, count: str, rank_0: str) -> int:
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    with importing_torch():
+        from torch.distributed import run as torchrun
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     logging.disable()  # torchrun's account of a failure is pages long, and numbers the ranks from 0
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
@@ -52,7 +54,8 @@ def follower(folder: str) -> int:
     rank, size = given.rank + 1, given.size + 1
     guard = Guard(Place(rank, size, rank, size), Meeting(os.environ["GGUFRUN_MEETING"]), math.inf, {}, attached=True)
 
-    from parallel.follower import follow  # and with it torch, under the watchdog's eye
+    with importing_torch():
+        from parallel.follower import follow  # and with it torch, under the watchdog's eye
 
     return follow(guard, folder=folder)
 
