@@ -121,19 +121,23 @@ def _compared(config: Config) -> dict[str, Any]:
 
 
 class _Tasks:
-    """Runs one job after another."""
+    """Runs one job after another, each once the ranks agree on its config."""
 
     number = 0
 
     def __call__(self, config: Config) -> int:
-        # Imported late, so that --help and task=tokenize do not wait for torch.
         if (place := given_place()) is not None and place.size > 1:
             with importing_torch():
                 from parallel.launch import given_world
 
             given_world().ask(["compare", [self.number, _compared(config)]], bool)
             self.number += 1
-        with importing_torch():
-            task = importlib.import_module(f"launcher.tasks.{config.task}")
-        status: int = task.run(config)
-        return status
+        return _run_task(config)
+
+
+def _run_task(config: Config) -> int:
+    # Imported late, so that --help and task=tokenize do not wait for torch.
+    with importing_torch():
+        task = importlib.import_module(f"launcher.tasks.{config.task}")
+    status: int = task.run(config)
+    return status

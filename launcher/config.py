@@ -53,11 +53,11 @@ def compose_all() -> list[Config]:
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         sys.argv.append(f"hydra.sweep.dir='{folder}'")
         with suppress(SystemExit):  # --help, or a bad flag
-            for_each_job(note, repr)
+            for_each_job(note)
     return configs
 
 
-def for_each_job(job: Callable[[Config], int], submitted: Callable[[Config], object]) -> int:
+def for_each_job(job: Callable[[Config], int], submitted: Callable[[Config], object] | None = None) -> int:
     """Run the command line's job, or with --multirun each of them, and give the worst status.
 
     A launcher such as submitit runs them in other processes, where `submitted` takes the place of `job`.
@@ -67,7 +67,8 @@ def for_each_job(job: Callable[[Config], int], submitted: Callable[[Config], obj
     @hydra.main(config_path=str(_FOLDER), config_name="config", version_base="1.3")
     def run(composed: DictConfig) -> None:
         if _process() != here:
-            submitted(_frozen(composed))
+            if submitted is not None:
+                submitted(_frozen(composed))
             return
         try:
             statuses.append(job(_frozen(composed)))

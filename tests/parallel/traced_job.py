@@ -22,10 +22,11 @@ def trace(name, kind, tensor_at):
     def traced(*arguments, group=None):
         tensor = arguments[tensor_at]
         members = [arguments[1]] if kind in ("send", "receive") else dist.get_process_group_ranks(group)
+        result = original(*arguments, group=group)  # a follower's last receive raises, when the job ends
         calls.append(
             [kind, None if group is None else group.group_name, members, list(tensor.shape), str(tensor.dtype)]
         )
-        return original(*arguments, group=group)
+        return result
 
     setattr(dist, name, traced)
 
