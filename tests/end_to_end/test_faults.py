@@ -36,7 +36,7 @@ def test_a_lost_rank_ends_the_job_and_the_next_run_loses_no_row(zoo, tmp_path, g
     mapping = pick.choice(MAPPINGS[: 3 + seed // 3])  # the first rounds are the cheapest
     size = mapping.get("pp_size", 1) * mapping.get("tp_size", 1) * mapping.get("dp_size", 1)
     rank, number = pick.randrange(size), (signal.SIGKILL, signal.SIGSTOP)[seed % 2]
-    rows_first = max(0, pick.randrange(-50, 200))  # or none: in the middle of starting
+    rows_first = 0 if seed % 5 == 2 else pick.randrange(1, 200)  # none is in the middle of starting
 
     command = [*GGUFRUN, *batch.arguments, *(f"mapping.{key}={value}" for key, value in mapping.items())]
     with started([command], environments=[os.environ | {"TMPDIR": str(tmp_path)}]) as [job]:
