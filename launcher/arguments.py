@@ -55,7 +55,7 @@ def _rewrite(argument: str, sweep: bool) -> str:
         # Any key may be named, without Hydra's + for a new one.
         return f"++{key}={_text(value) if key.endswith('chat_template') else value}"
     if key in (*PRESET_OR_FILE, "lora") and value.startswith(("[", "{")):
-        return f"{key}={_inert(value)}"
+        return f"{key}={{file:{_inert(value)}}}" if key in PRESET_OR_FILE else f"{key}={_inert(value)}"
     if key in (*PRESET_OR_FILE, "lora", "model", "input", "rollout.reward"):
         items = value.split(",") if sweep else [value]
         texts = [item if item == "null" and key not in ("model", "input") else _text(item) for item in items]
