@@ -5,6 +5,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 
@@ -24,11 +25,17 @@ _NOISE = re.compile(r"^at \d+\(\d+\): |^\s*(\d+ )?\|.*$|^\s*\^+\s*$|<non-verbose
 class Grammar:
     """A place in a grammar. Once it has failed it stays so, and `advance` says why."""
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
+    def __init__(self, start: LLMatcher, tokens: Iterable[int] = ()) -> None:
+        self._start, self._tokens = start, list(tokens)
+        self._matcher = self._replayed()
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy())
+        return Grammar(self._start, self._tokens)
+
+    def _replayed(self) -> LLMatcher:
+        matcher = self._start.deep_copy()
+        matcher.consume_tokens(self._tokens)
+        return matcher
 
     @property
     def is_over(self) -> bool:
@@ -43,12 +50,17 @@ class Grammar:
             return pack_mask(self._matcher.compute_bitmask())
         self._matcher.consume_tokens(tokens)
         bits = self._matcher.compute_bitmask()
-        self._matcher.rollback(len(tokens))
+        if self._matcher.is_error():  # it cannot be rolled back, and the answer may yet go another way
+            self._matcher = self._replayed()
+        else:
+            self._matcher.rollback(len(tokens))
         return pack_mask(bits)
 
     def advance(self, token: int) -> str | None:
         """Gives the error, if there is one."""
-        if self._matcher.consume_token(token):
+        # At a dead end llguidance allows an end token, and takes it as if all were well.
+        if self._matcher.consume_token(token) and not self._matcher.is_error():
+            self._tokens.append(token)
             return None
         return f"The answer cannot be kept to the schema: {_cause(self._matcher)} Simplify the schema."
 

@@ -126,6 +126,7 @@ class Generation(Sequence):
         self.prompt_logprobs: list[float] = []
         self.prompt_top_logprobs: list[Likeliest] = []
         self.finish_reason: str | None = None
+        self.dead_end = False  # the error is its grammar's, and not the model's
 
         self._sampling, self._seed, self._listed = sampling, seed, top_logprobs
         self._room = min(context - self.prompt_end, sampling.max_tokens)
@@ -177,6 +178,7 @@ class Generation(Sequence):
             self.prompt_logprobs.append(choice.logprob)
             self.prompt_top_logprobs.append(likeliest)
         elif self._grammar is not None and (error := self._grammar.advance(token)):
+            self.dead_end = True
             self.fail(error)
         else:
             self._room -= 1

@@ -3,7 +3,10 @@
 import re
 import secrets
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from launcher.engine.adapters import BASE
@@ -18,10 +21,19 @@ from launcher.settings import Config, Sampling
 from launcher.settings.server import NO_LIMIT
 from launcher.text.answer import AnswerReader
 from launcher.text.dialect import Dialect
+from launcher.text.tokenizer import TooLong
 from models.errors import UserError
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
 _OUR_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
+
+
+@contextmanager
+def _within_context(param: str) -> Iterator[None]:
+    try:
+        yield
+    except TooLong as error:
+        raise ApiError(400, str(error), param, "context_length_exceeded") from None
 
 
 class Model:
@@ -41,7 +53,8 @@ class Model:
 
     def chat(self, request: Chat) -> Reply:
         name = self._chosen(request)
-        prompt = self._chat_prompt(request, with_tools=request.tool_choice != "none")
+        with _within_context("messages"):
+            prompt = self._chat_prompt(request, request.tool_choice != "none", self._runtime.context)
         thinking, calls = self._dialect.thinking(prompt), calling(request, self._dialect.tools)
         source = grammar(request, thinking, calls)
         options = {"top_logprobs": request.top_logprobs, "grammar": source and self._runtime.grammars.lark(source)}
@@ -54,9 +67,9 @@ class Model:
 
     def complete(self, request: Completion) -> Reply:
         name = self._chosen(request)
-        prompts = [
-            self._tokenizer.encode(p) if isinstance(p, str) else self._known(p, "prompt") for p in request.prompt
-        ]
+        encode = partial(self._tokenizer.encode, context=self._runtime.context)
+        with _within_context("prompt"):
+            prompts = [encode(p) if isinstance(p, str) else self._known(p, "prompt") for p in request.prompt]
         texts = [prompt if isinstance(prompt, str) else None for prompt in request.prompt]
         logprobs = request.logprobs is not None
         options = {"top_logprobs": request.logprobs or 0, "score_prompt": request.echo and logprobs}
@@ -85,7 +98,7 @@ class Model:
             raise self.unknown(request.model)
         return self._name
 
-    def _chat_prompt(self, request: Conversation, with_tools: bool) -> list[int]:
+    def _chat_prompt(self, request: Conversation, with_tools: bool, context: int | None = None) -> list[int]:
         tools = [tool.model_dump(exclude_unset=True) for tool in request.tools if with_tools]
         if tools and self._dialect.tools is None:
             message = "This model's chat template has no tool calls in the Qwen, Llama 3 or DeepSeek format."
@@ -95,7 +108,7 @@ class Model:
                 message = f"This model's chat template has no option {name[:100]!r}. Leave it out."
                 raise ApiError(400, message, "chat_template_kwargs", "unsupported_parameter")
         messages = [message.for_template() for message in request.messages]
-        return self._dialect.prompt(messages, tools, request.chat_template_kwargs)
+        return self._dialect.prompt(messages, tools, request.chat_template_kwargs, context)
 
     def _known(self, tokens: list[int], param: str) -> list[int]:
         if (largest := max(tokens, default=0)) >= (count := self._runtime.vocabulary):

@@ -126,8 +126,9 @@ class Worker:
         self._metrics.generated_tokens.inc(sum(mark.tokens for mark in marks) - before)
         if not before and any(mark.tokens for mark in marks):
             self._metrics.first_token.observe(time.perf_counter() - job.arrived)
-        if error := next((g.error for g in job.generations if g.error), None):
-            job.error = ApiError(500, error)
+        for generation in job.generations:
+            if generation.error:  # clients try again after a 500
+                job.error = ApiError(400 if generation.dead_end else 500, generation.error)
         job.marks = marks
         if job.done:
             self._remove(loop, job)

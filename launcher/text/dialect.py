@@ -31,14 +31,16 @@ class Dialect:
     def _reads(self, variable: str) -> bool:
         return re.search(rf"\b{re.escape(variable)}\b", self._tokenizer.chat_template) is not None
 
-    def prompt(self, messages: list[Message], tools: list[dict[str, Any]], options: dict[str, Any]) -> list[int]:
+    def prompt(
+        self, messages: list[Message], tools: list[dict[str, Any]], options: dict[str, Any], context: int | None = None
+    ) -> list[int]:
         """`messages` and `tools` are in OpenAI's form, with a text for each content."""
         messages = [adapted for message in messages for adapted in self._adapt(message)]
         if tools and not self._reads("tools"):
             messages = self._describe(tools, messages)
         if self._reads("description"):  # it lays a tool out field by field, and fails on a missing one
             tools = list(map(_with_every_field, tools))
-        return self._tokenizer.encode_chat(messages, **options, tools=tools or None)
+        return self._tokenizer.encode_chat(messages, context, **options, tools=tools or None)
 
     def thinking(self, prompt: list[int]) -> Thinking:
         end = self._tokenizer.decode(prompt[-_TAIL:]).rstrip()

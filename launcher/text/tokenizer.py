@@ -5,6 +5,7 @@ import re
 import reprlib
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 from gguf import TokenType
@@ -19,14 +20,22 @@ from models.weights.metadata import Metadata
 
 # The regex engine of `tokenizers` panics after ten million steps back in one match; ours take up to two a character.
 MAX_CHARACTERS = 4_000_000
+_SLICE, _SELDOM_IN_A_TOKEN = 1 << 16, 8  # characters
 
 _MODELS: dict[str, type[BytePairs | SentencePieces]] = {"gpt2": BytePairs, "llama": SentencePieces}
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
+class TooLong(UserError):
+    """A text that cannot come to as few tokens as were allowed."""
+
+
 class Tokenizer:
-    """What only encoding needs is built, and checked, when the first text is encoded."""
+    """What only encoding needs is built, and checked, when the first text is encoded.
+
+    Encoding takes about 100 bytes a character. With `context`, a text far too long for it is refused from its start.
+    """
 
     def __init__(self, metadata: Metadata) -> None:
         keys = metadata.under("tokenizer.ggml")
@@ -48,12 +57,12 @@ class Tokenizer:
         self.has_chat_template: bool = self._template.in_file
         self.chat_template: str = self._template.source
 
-    def encode(self, text: str, ends: bool = True) -> list[int]:
+    def encode(self, text: str, ends: bool = True, context: int | None = None) -> list[int]:
         """Raw text: special tokens are parsed. With `ends`, BOS and EOS are added where the file asks for them."""
-        tokens = self._encode(text, masked=text)
+        tokens = self._encode(text, text, context)
         return self._start + tokens + self._end if ends else tokens
 
-    def encode_chat(self, messages: list[dict[str, Any]], /, **variables: Any) -> list[int]:
+    def encode_chat(self, messages: list[dict[str, Any]], context: int | None = None, /, **variables: Any) -> list[int]:
         """The prompt for the assistant's next turn, or with `add_generation_prompt=False` the conversation alone.
 
         `variables` go to the template, such as `tools` and `enable_thinking`. Special tokens that they or the messages
@@ -72,7 +81,7 @@ class Tokenizer:
         start = self._start  # many templates write a BOS of their own, which takes the place of the file's
         if self._vocabulary.bos is not None and (own := re.match(rf"(?:\s*{re.escape(bos)})+", masked)):
             start, masked = [self._vocabulary.bos], masked[own.end() :]
-        return start + self._encode(mask.undo(masked), masked)
+        return start + self._encode(mask.undo(masked), masked, context)
 
     def piece(self, token: int) -> bytes:
         """What a token prints, which may be part of a character. A model may have more rows than there are tokens."""
@@ -109,12 +118,21 @@ class Tokenizer:
     def _spelling(self, token: int | None) -> str:
         return "" if token is None else self._vocabulary.tokens[token]
 
-    def _encode(self, text: str, masked: str) -> list[int]:
+    def _encode(self, text: str, masked: str, context: int | None) -> list[int]:
+        if context is not None and len(text) > max(_SLICE, _SELDOM_IN_A_TOKEN * context):
+            self._refuse_if_far_past(context, text, masked)
         _check(text)
         tokens = []
         for part in self._specials.split(text, masked):
             tokens += [part] if isinstance(part, int) else self._model.encode(part)
         return tokens
+
+    def _refuse_if_far_past(self, context: int, text: str, masked: str) -> None:
+        """Cutting a text adds a few tokens, and nowhere near doubles them."""
+        slices = (slice(start, start + _SLICE) for start in range(0, len(text), _SLICE))
+        counts = accumulate(len(self._encode(text[part], masked[part], None)) for part in slices)
+        if any(count > 2 * context for count in counts):
+            raise TooLong(f"The prompt has {len(text)} characters, too many for the context of {context}. Shorten it.")
 
 
 def _check(text: str) -> None:

@@ -119,6 +119,17 @@ def test_a_grammar_can_look_past_a_draft_up_to_its_own_end(runtime):
     assert grammar.is_over and "schema" in grammar.advance(tokens[0])
 
 
+def test_a_dead_end_is_an_error_only_if_the_answer_goes_there(runtime):
+    start = grammar_of(runtime, {"type": "object", "properties": {"a": {"$ref": "#/properties/a"}}})
+    opening, *stuck = (token for text in '{"a":' for token in runtime.tokenizer.encode(text))
+    endings = [(runtime.tokenizer.encode("}"), False), ([*stuck, min(runtime.tokenizer.end_ids)], True)]
+    for rest, fails in endings:
+        grammar = start.copy()
+        grammar.advance(opening)
+        grammar.mask_after(stuck)
+        assert [grammar.advance(token) is not None for token in rest] == [False] * (len(rest) - 1) + [fails]
+
+
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [

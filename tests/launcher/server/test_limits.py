@@ -71,6 +71,8 @@ def test_bad_requests_are_refused_and_harm_no_other(server, subtests):
         (CHAT, saying("a", role="robot"), 400, "messages[0].role"),
         (CHAT, saying([{"type": "image_url", "image_url": {"url": "a.png"}}]), 400, "messages[0].content[0].type"),
         (CHAT, saying("x" * 600), 400, "context_length_exceeded"),
+        (CHAT, saying("x" * 100_000), 400, "characters, too many for the context"),
+        (TEXTS, {"prompt": "x" * 5_000_000}, 400, "context_length_exceeded"),
         (CHAT, saying("", tool_calls=[{"function": {"name": "f", "arguments": "{"}}]), 400, "arguments"),
         *((CHAT, HELLO | {name: value}, 400, name) for name, value in [
             ("n", 0), ("n", 129), ("n", True), ("temperature", 2.1), ("temperature", "1"), ("max_tokens", 0),
@@ -110,6 +112,20 @@ def test_bad_requests_are_refused_and_harm_no_other(server, subtests):
                 assert reply["error"].keys() == {"message", "type", "param", "code"}
         server.stepping.set()
         assert json.load(bystander.getresponse())["choices"] == expected
+
+
+def test_a_schema_with_a_dead_end_fails_only_its_own_request(server):
+    schema = {"type": "object", "properties": {"a": {"$ref": "#/properties/a"}}, "required": ["a"]}
+    stuck = with_schema(schema) | {"max_tokens": 20, "top_p": 0.9, "chat_template_kwargs": {"enable_thinking": False}}
+    good = {"prompt": PROMPT, "max_tokens": 20, "seed": 1, "top_p": 0.9}
+    expected = ask(server, TEXTS, good)[1]["choices"]
+    server.stepping.clear()
+    with closing(send(server, CHAT, stuck)) as one, closing(send(server, TEXTS, good)) as other:
+        server.wait_for(waiting_sequences=2)
+        server.stepping.set()
+        refusal = one.getresponse()
+        assert refusal.status == 400 and "kept to the schema" in json.load(refusal)["error"]["message"]
+        assert json.load(other.getresponse())["choices"] == expected
 
 
 def test_fields_that_ask_for_nothing_are_accepted(server):

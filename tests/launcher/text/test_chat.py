@@ -136,6 +136,13 @@ def test_messages_that_cannot_be_encoded():
         byte_level().encode_chat([{"call": reduce(lambda inner, _: [inner], range(5000), [])}])
 
 
+def test_a_long_text_is_refused_early_only_if_its_tokens_are_too_many():
+    tokenizer = byte_level({"a" * 100: TokenType.USER_DEFINED}, template=CONTENTS)
+    assert tokenizer.encode_chat(said("a" * 200_000), 2000) == [EXTRA] * 2000
+    with pytest.raises(UserError, match="200000 characters, too many for the context of 2000"):
+        tokenizer.encode_chat(said("b" * 200_000), 2000)
+
+
 def test_threads_get_their_own_prompts():
     tokenizer, texts = byte_level(template=CONTENTS), [str(number) for number in range(100)]
     with ThreadPoolExecutor(4) as pool:
