@@ -30,6 +30,7 @@ class Holding:
         self._footprint = footprint = Footprint(job, self.stage, job.rooms[place.rank])
 
         with self.memory_for(f"its {footprint.weight_bytes / 2**30:.1f} GiB of weights", "Lower memory.device"):
+            self.stage.to(self.device).eval()  # for the user's operators, which may have tensors of their own
             load_adapters(self.stage, family, job.adapters, self.device)
             needs = self.stage.needs()
             self.kernels, self.fallbacks = select_kernels(job.kernels, self.device, self.dtype, self.cache_dtype, needs)
@@ -58,7 +59,7 @@ class Holding:
         if self.device.type == "cuda":
             with self.memory_for(f"a step of {self._job.max_batch_tokens} tokens"):
                 worst = partial(rehearse, self._job, self.stage, self.kernels, self.cache_dtype, self.device)
-                size = min(size, memory.left_on_card(worst))
+                size = min(size, memory.left_on_card(worst, self._footprint.wanted_cache_bytes))
         if self._streamer is not None:
             self._streamer.streamed_bytes = 0
         return self._footprint.pages_in(size)

@@ -14,7 +14,7 @@ from models.errors import UserError, is_out_of_memory
 from parallel.place import Place
 
 _LIMIT_FILES = {"": "sys/fs/cgroup{}/memory.max", "memory": "sys/fs/cgroup/memory{}/memory.limit_in_bytes"}  # v2, v1
-_CARD_MARGIN = 0.04  # of a card, for graphs, fragmentation, and kernels that load later
+_CARD_MARGIN, _LEAST_MARGIN = 0.04, 0.01  # of a card, for graphs, fragmentation, and kernels that load later
 
 
 @contextmanager
@@ -50,8 +50,11 @@ def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
                     yield int((root / _LIMIT_FILES[controllers].format(folder)).read_text())
 
 
-def left_on_card(worst_step: Callable[[], None]) -> int:
-    """What stays free while the heaviest step runs."""
+def left_on_card(worst_step: Callable[[], None], planned: int) -> int:
+    """What stays free while the heaviest step runs.
+
+    The margin gives way to the `planned` cache. Asking for less would not help: weights would take its place.
+    """
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_reserved()
@@ -60,7 +63,8 @@ def left_on_card(worst_step: Callable[[], None]) -> int:
     step = torch.cuda.max_memory_reserved() - before
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    return max(0, free - step - int(_CARD_MARGIN * total))
+    safe, most = (free - step - int(margin * total) for margin in (_CARD_MARGIN, _LEAST_MARGIN))
+    return max(0, safe, min(planned, most))
 
 
 def rss() -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from itertools import accumulate
 
 from models.errors import UserError
@@ -20,14 +21,16 @@ def possible_mappings(
     family: Family, whole: Stage, request: MappingRequest, capacities: Sequence[int]
 ) -> list[Mapping]:
     """Each way to fill in what `request` leaves out, for ranks that have room for weights in the given proportions."""
-    mappings, refusals = [], []
+    mappings, refusals, costs = [], [], _layer_costs(whole)
+    partition = cache(partial(balance, costs))
     for dp_size, pp_size, tp_size in _sizes(request, len(capacities)):
         if refusal := _refusal(family, request, pp_size, tp_size):
             refusals.append(refusal)
             continue
         shape = Mapping((1,) * pp_size, tp_size, request.moe_ep_size, dp_size)
-        rooms = [min(room for rank, room in enumerate(capacities) if shape.stage(rank) == n) for n in range(pp_size)]
-        mappings.append(replace(shape, pp_partition=tuple(request.pp_partition or balance(_layer_costs(whole), rooms))))
+        least = [min(capacities[group.start : group.stop]) for group in shape.tp_groups]
+        rooms = tuple(min(least[stage::pp_size]) for stage in range(pp_size))
+        mappings.append(replace(shape, pp_partition=tuple(request.pp_partition or partition(rooms))))
     if not mappings:
         raise UserError(refusals[0])
     return mappings

@@ -1,23 +1,27 @@
 """What fits where, and which mapping is best. It reads headers only, and starts no rank."""
 
 import json
+import re
 import shlex
 from collections import Counter
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+from hydra.core.override_parser.types import Quote, QuotedString
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from launcher import sbatch
+from launcher.arguments import protect
 from launcher.engine.adapters import check_adapters
+from launcher.engine.capacity import size_cache
 from launcher.engine.jobs import job_for
 from launcher.settings import Config, flatten, leaves
 from launcher.settings.presets import read_document
 from launcher.tasks.paths import Paths
-from models.cache import PAGE
 from models.errors import UserError
 from models.families import family_of
 from models.sources.remote import header_of
@@ -42,19 +46,18 @@ def run(config: Config) -> int:
         cluster, _ = read_document("cluster", config.cluster, Cluster)
     process = memory.rss()
     planner = Planner(job_for(config, family, cluster.device, check_adapters(config.lora, family)[1]), family)
-    plans = ranked(
-        planner.plans(config.mapping, cluster.seats(_world_size(config.mapping, cluster), config.memory, process))
-    )
-    # As in a run, replicas are made only where the user asks for them.
-    fewest = min(plan.mapping.dp_size for plan in plans)
-    best, *_ = plans = sorted(plans, key=lambda plan: plan.mapping.dp_size > fewest)
+    seats = cluster.seats(_world_size(config.mapping, cluster), config.memory, process)
+    best, *_ = plans = _worth_listing(planner.plans(config.mapping, seats))
     fastest = max(plans, key=lambda plan: (plan.seems_to_fit, plan.estimate.batch))
 
     _show(_ranks(best))
     if offloaded := offloading(best):
         print(f"Offloaded {offloaded}.")
-    problem, context = best.problem(), min(_context(best), config.engine.context or family.context)
-    print(f"It does not fit. {problem}" if problem else f"It fits, with a context of {context} tokens.")
+    try:
+        problem = None
+        print(f"It fits, with a context of {_context(config, best, family.context)} tokens.")
+    except UserError as refusal:
+        print(f"It does not fit. {(problem := str(refusal))}")
     _show(_ranking(plans[:_MOST_LISTED]))
     if not problem:
         print(f"The best mapping:\n  {_command(config, best)}")
@@ -75,8 +78,23 @@ def _world_size(request: MappingRequest, cluster: Cluster) -> int:
     return fewest if (request.stages and request.tp_size) or cluster.size % fewest else cluster.size
 
 
-def _context(plan: Plan) -> int:
-    return PAGE * min(footprint.pages_in(footprint.cache_bytes) for footprint in plan.footprints)
+def _worth_listing(plans: list[Plan]) -> list[Plan]:
+    """As in a run, replicas come second. Past the two smallest sizes that hold the weights, they only get fewer."""
+    plans.sort(key=lambda plan: plan.mapping.dp_size)
+    fewest, *others = (list(group) for _, group in groupby(plans, lambda plan: plan.mapping.dp_size))
+    replicated, holding = [], 0
+    while others and holding < 2:
+        replicated += (group := others.pop())
+        holding += any(plan.seems_to_fit and not plan.seems_to_offload for plan in group)
+    return ranked(fewest) + ranked(replicated)
+
+
+def _context(config: Config, plan: Plan, model_context: int) -> int:
+    """Or the refusal that a run would give."""
+    if problem := plan.problem():
+        raise UserError(problem)
+    most_pages = min(footprint.pages_in(footprint.cache_bytes) for footprint in plan.footprints)
+    return size_cache(config.engine, model_context, most_pages)[1]
 
 
 def _figures(plan: Plan, rank: int) -> dict[str, Any]:
@@ -101,7 +119,7 @@ def _ranking(plans: list[Plan]) -> Table:
     table = _table("Mappings, best first, and then those with replicas. Speeds are estimates.", *columns)
     for plan in plans:
         mapping, speed = plan.mapping, plan.estimate
-        fits = "offloaded" if any(footprint.residency.away for footprint in plan.largest) else "yes"
+        fits = "offloaded" if plan.seems_to_offload else "yes"
         rates = f"{1000 / speed.decode:.1f}", f"{speed.batch:.0f}", f"{speed.prefill:.0f}"
         sizes = map(str, (mapping.dp_size, mapping.pp_size, mapping.tp_size))
         table.add_row(*sizes, fits if plan.seems_to_fit else "no", *rates)
@@ -140,12 +158,26 @@ def _overrides(config: Config, plan: Plan) -> list[str]:
     for (key, value, _), (_, default, _) in zip(leaves(config), leaves(Config()), strict=True):
         if value != default and key.partition(".")[0] not in _ONLY_FOR_PLANNING:
             items = flatten({key: value}) if key == "metadata" else {key: value}
-            overrides += [f"{name}={item if isinstance(item, str) else _spelt(item)}" for name, item in items.items()]
+            overrides += [f"{name}={_typed(name, item)}" for name, item in items.items()]
     return overrides + overrides_for(plan.mapping)
 
 
+def _typed(key: str, value: Any) -> str:
+    if key == "sampling.stop":
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, str) and (re.fullmatch(r"[a-z][\w./:-]*", value) or _is_taken_as_typed(key)):
+        return value
+    return _spelt(value)
+
+
+def _is_taken_as_typed(key: str) -> bool:
+    return not protect([f"{key}=a"])[0].endswith("=a")
+
+
 def _spelt(value: Any) -> str:
-    """In Hydra's grammar, which is JSON with bare keys."""
+    """In Hydra's grammar, where a backslash is itself unless a quote follows."""
+    if isinstance(value, str):
+        return QuotedString(value, Quote.double).with_quotes()
     if isinstance(value, dict):
         return "{" + ",".join(f"{key}:{_spelt(item)}" for key, item in value.items()) + "}"
-    return f"[{','.join(map(_spelt, value))}]" if isinstance(value, list) else json.dumps(value, ensure_ascii=False)
+    return f"[{','.join(map(_spelt, value))}]" if isinstance(value, list) else json.dumps(value)

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ class Graphs:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
+        self._alive: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._capture = ExitStack()
         self._segments: list[Callable[[], object]] = []  # of the step being captured: graphs, and the work between
 
@@ -52,7 +54,9 @@ class Graphs:
         return out
 
     def _begin_graph(self) -> None:
-        graph = torch.cuda.CUDAGraph()
+        if not self._alive:  # the allocator does not take back a pool whose last graph is gone
+            self._pool = torch.cuda.graph_pool_handle()
+        self._alive.add(graph := torch.cuda.CUDAGraph())
         self._segments.append(graph.replay)
         # "thread_local" lets NCCL's watchdog thread go on asking about its events.
         self._capture.enter_context(torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"))

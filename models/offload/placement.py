@@ -52,7 +52,7 @@ def apply_rules(stage: nn.Module, rules: Sequence[Rule]) -> Placed:
             if (result := visit(child, prefix + key, wish, descend)) is not child:
                 module.add_module(key, result)
 
-    visit_children(stage, "", Wish(), bool(rules))
+    visit_children(stage, "", Wish(), True)
     return placed
 
 

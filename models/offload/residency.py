@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import cached_property
 
 from models.layers.experts import Experts
 from models.offload.rules import Wish
@@ -64,7 +65,7 @@ class Residency:
     away: dict[Item, Away]
     slot: int = 0
 
-    @property
+    @cached_property
     def device_bytes(self) -> int:
         return self.vectors + 2 * self.slot + _bytes(item for item in self.items if item not in self.away)
 
@@ -84,13 +85,14 @@ class Residency:
         ends = [] if stage.head is None else [*weights_of(stage.blocks[-1].feed_forward), *weights_of(stage.head)]
         # The head comes last, also where it is the embedding's table.
         weights = sorted(weights_of(stage), key=lambda weight: weight in ends[-2:] and weight not in labels)
-        items = []
+        items, no_wish = [], Wish()
         for weight in weights:
             if isinstance(weight, Matrix) and (nbytes := weight.slice.nbytes):
                 part, layer = labels.get(weight, (Part.HEAD if weight.usage else Part.EMBEDDING, -1))
-                items.append(Item(weight, part, layer, wishes.get(weight, Wish()), nbytes, weight in ends))
-        return cls(items, sum(weight.slice.nbytes for weight in weights) - _bytes(items), {})
+                items.append(Item(weight, part, layer, wishes.get(weight, no_wish), nbytes, weight in ends))
+        return cls(items, sum(weight.slice.nbytes for weight in weights if not isinstance(weight, Matrix)), {})
 
+    @cached_property
     def least_on_device(self) -> int:
         """The smallest `room` that `within` takes: the vectors, and slots that hold a row."""
         return self.vectors + 2 * _smallest_slot(item for item in self.items if _away(item).may_stream)

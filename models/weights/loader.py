@@ -15,6 +15,7 @@ from models.weights.slices import Matrix, Slice, Vector, Weight
 from models.weights.staging import Staging
 
 _READ_AHEAD = 1 << 20  # Linux reads little more than this for one call, however much it is asked for
+_COPIED_AT_ONCE = 32 << 20  # of the file, which counts as the process's memory while it is mapped
 _MAPPED_AROUND = 2 << 20  # a fault can map this much of the page cache next to it
 
 
@@ -69,8 +70,11 @@ class Loader:
         return data
 
     def _read(self, destination: Tensor, info: TensorInfo, shape: tuple[int, ...], ranges: tuple[range, ...]) -> None:
-        self._transfer(destination, self._view(info, shape, ranges))
-        self._advise(info.path, mmap.MADV_DONTNEED, info.offset, info.nbytes)
+        view = self._view(info, shape, ranges)
+        count = max(1, _COPIED_AT_ONCE // view.stride(0))
+        for pair in zip(destination.split(count), view.split(count), strict=True):
+            self._transfer(*pair)
+            self._advise(info.path, mmap.MADV_DONTNEED, info.offset, info.nbytes)
 
     def _advise(self, path: Path, advice: int, offset: int, length: int) -> None:
         lead = offset % mmap.PAGESIZE

@@ -10,14 +10,15 @@ from models.adapters.loading import adapter_bytes
 from models.cache import PAGE, pages_for
 from models.offload.placement import apply_rules
 from models.offload.residency import Item, Part, Residency
-from models.stage import Stage, weight_bytes
+from models.stage import Stage
 from parallel import hardware
 from parallel.job import Job
 from parallel.planner.workspace import activation_bytes, logit_bytes
 from parallel.room import Room
 
 _CACHE_SHARE = 8  # once weights are offloaded anyway, the cache gets this part of the memory
-_START_UP = 24 << 20  # kernels and their checks
+# Kernels and their checks. A card's figure is a guess at CUDA's libraries, Triton's compiler and the pinned slots.
+_START_UP = {"cpu": 24 << 20, "cuda": 1 << 30}
 _JITTER = 4 << 20  # of a process's size from run to run
 
 
@@ -26,8 +27,8 @@ class Footprint:
 
     def __init__(self, job: Job, stage: Stage, room: Room) -> None:
         self.job, self.stage, self.room = job, stage, room
-        self._whole = Residency.of(stage, apply_rules(stage, job.rules).wishes)
-        self.weight_bytes = weight_bytes(stage)
+        self._whole = Residency.of(stage, apply_rules(stage, job.rules).wishes if job.rules else {})
+        self.weight_bytes = self._whole.device_bytes
         # With dtype=auto, a CPU's cache has the size of a card's.
         floats = hardware.dtypes(job.dtype, torch.device("cpu"))[1]
         self.kv_bytes_per_token = stage.kv_bytes_per_token(job.cache_dtype(floats))
@@ -84,7 +85,7 @@ class Footprint:
 
     def problem(self) -> str | None:
         """Why it does not fit, with the smallest budget that would."""
-        room, least, tokens = self.room, self._whole.least_on_device(), self.job.cache_tokens.least
+        room, least, tokens = self.room, self._whole.least_on_device, self.job.cache_tokens.least
         working = self.step_bytes + self._cache(tokens)
         lower = f"lower engine.max_batch_tokens or engine.context (now {tokens} tokens of cache), or use more ranks"
         if room.weights is not None and room.weights < least:
@@ -104,7 +105,7 @@ class Footprint:
 
     def _placed(self, on_card: float) -> Residency:
         cap = math.inf if self.room.weights is None else self.room.weights
-        return self._whole.within(max(self._whole.least_on_device(), min(cap, on_card)))
+        return self._whole.within(max(self._whole.least_on_device, min(cap, on_card)))
 
     @cached_property
     def _reserved(self) -> int:
@@ -113,7 +114,7 @@ class Footprint:
         room, unbounded = self.room, self._placed(math.inf)
         if room.device is not None:
             total, left = room.device, room.device - self.step_bytes
-            most_weights, least_weights = unbounded.device_bytes, self._whole.least_on_device()
+            most_weights, least_weights = unbounded.device_bytes, self._whole.least_on_device
         else:
             total, left = room.host, room.host - self.step_bytes - self._fixed_on_host(unbounded)
             most_weights, least_weights = (
@@ -132,7 +133,7 @@ class Footprint:
     def _fixed_on_host(self, residency: Residency) -> int:
         """The process, and a device that is only a buffer in it."""
         buffer = residency.vectors + 2 * residency.slot if self.room.device_is_host else residency.device_bytes
-        return self.room.process + _START_UP + (buffer if self.job.device == "cpu" else 0)
+        return self.room.process + _START_UP[self.job.device] + (buffer if self.job.device == "cpu" else 0)
 
     def _mapped(self, residency: Residency) -> int:
         window = min(residency.away_bytes(paged=True), residency.window_bytes())

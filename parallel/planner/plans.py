@@ -38,9 +38,9 @@ class Plan:
     @cached_property
     def largest(self) -> list[Footprint]:
         """Each stage's largest shard in the least room that any rank of the stage has: enough to compare mappings."""
-        stages = []
-        for stage, group in enumerate(self.mapping.tp_groups[: self.mapping.pp_size]):
-            rooms = [seat.room for rank, seat in enumerate(self.seats) if self.mapping.stage(rank) == stage]
+        stages, groups, pp_size = [], self.mapping.tp_groups, self.mapping.pp_size
+        for stage, group in enumerate(groups[:pp_size]):
+            rooms = [self.seats[rank].room for ranks in groups[stage::pp_size] for rank in ranks]
             stages.append(self._footprint(self.mapping, group.start, min(rooms, key=_capacity)))
         return stages
 
@@ -48,9 +48,13 @@ class Plan:
     def estimate(self) -> Estimate:
         return estimate(self.mapping, self.seats, self.largest)
 
-    @property
+    @cached_property
     def seems_to_fit(self) -> bool:
         return not any(footprint.problem() for footprint in self.largest)
+
+    @property
+    def seems_to_offload(self) -> bool:
+        return any(footprint.residency.away for footprint in self.largest)
 
     def problem(self) -> str | None:
         for rank, footprint in enumerate(self.footprints):
@@ -92,7 +96,8 @@ class Planner:
     def _footprint(self, mapping: Mapping, rank: int, room: Room) -> Footprint:
         if (key := (mapping.layers(rank), mapping.shard(rank), room)) not in self._footprints:
             self._footprints[key] = Footprint(self._job, plan_stage(self._family, mapping, rank), room)
-            attach(self._footprints[key].stage, self._adapters, torch.device("meta"))
+            if self._adapters:
+                attach(self._footprints[key].stage, self._adapters, torch.device("meta"))
         return self._footprints[key]
 
 

@@ -81,3 +81,18 @@ def test_the_printed_command_runs_and_loads_what_was_planned(plan, ggufrun, zoo,
 )
 def test_a_bad_cluster_is_refused(ggufrun, zoo, argument, named):
     ggufrun("task=plan", f"model={zoo.get('llama').path}", argument).assert_refused(named)
+
+
+def test_the_printed_command_keeps_the_backslashes_of_a_rule(plan, ggufrun, zoo):
+    rule = r"placement=[{match:{name:'^blk\.\d$'},resident:false}]"
+    _, out = plan(zoo.get("llama").path, rule, "prompt=a", "sampling.max_tokens=1", 'sampling.stop=["\\n","\\\\"]')
+    done = ggufrun(*best_command(out)[1:])
+    assert done.status == 0 and "Offloading" in done.err and 'sampling.stop=["\\n", "\\\\"]' in best_command(out)
+
+
+def test_the_plan_sizes_the_context_as_a_run_does(plan, ggufrun, zoo):
+    path, keys = zoo.get("llama").path, ["engine.cache_tokens=64", "engine.context=256"]
+    assert "a context of 64 tokens" in plan(path, keys[0])[1]
+    report, out = plan(path, *keys)
+    assert not report["fits"] and "raise engine.cache_tokens" in out
+    ggufrun(f"model={path}", "prompt=a", *keys).assert_refused("raise engine.cache_tokens")

@@ -72,13 +72,14 @@ def test_the_rehearsal_runs_a_full_chunk_at_the_end_of_the_context(zoo, monkeypa
     assert seen == [[511] * 7, list(range(412, 512))]
 
 
-def test_the_cache_takes_what_the_worst_step_leaves(monkeypatch):
+@pytest.mark.parametrize(("planned", "left"), [(100, 650 - 120 - 40), (500, 500), (600, 650 - 120 - 10)])
+def test_the_cache_takes_what_the_worst_step_leaves(monkeypatch, planned, left):
     peak = [300]
     stand_ins = {"memory_reserved": lambda: 300, "max_memory_reserved": lambda: peak[0]}
     stand_ins |= {"mem_get_info": lambda: (650, 1000), "synchronize": list, "reset_peak_memory_stats": list}
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    assert memory.left_on_card(lambda: peak.insert(0, 420)) == 650 - 120 - 40
+    assert memory.left_on_card(lambda: peak.insert(0, 420), planned) == left
 
 
 def test_running_out_of_memory_names_the_key(zoo, monkeypatch):
@@ -120,20 +121,23 @@ def test_the_reference_does_not_overflow_in_float16():
 
 
 def test_a_capture_is_cut_around_work_on_the_host(monkeypatch):
-    events, open_graphs = [], []
+    events, open_graphs, pools = [], [], []
 
     class Graph(list):
+        __hash__, __eq__ = object.__hash__, object.__eq__
+
         def replay(self):
             events.append(list(self))
 
     @contextmanager
     def capturing(graph, pool, capture_error_mode):
         open_graphs.append(graph)
+        pools.append(pool)
         yield
         open_graphs.pop()
 
     stand_ins = {"CUDAGraph": Graph, "graph": capturing, "stream": nullcontext}
-    for name, stand_in in (stand_ins | {"graph_pool_handle": list, "current_stream": list}).items():
+    for name, stand_in in (stand_ins | {"graph_pool_handle": object, "current_stream": list}).items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(torch, "empty", lambda shape, device: torch.zeros(shape))
     graphs = Graphs()
@@ -148,3 +152,8 @@ def test_a_capture_is_cut_around_work_on_the_host(monkeypatch):
     assert not events and not open_graphs
     assert replay().tolist() == [1, 1] and events == [["before"], "host", ["after"]]
     assert graphs.outside(lambda: "at once", ()) == "at once"
+    other = graphs.capture(step)
+    assert len(set(pools)) == 1
+    del replay, other
+    graphs.capture(step)
+    assert len(set(pools)) == 2  # a pool ends with its last graph

@@ -31,7 +31,7 @@ def away(residency):
 def test_any_room_is_kept_to(zoo, family):
     whole, pick = planned(zoo, family), random.Random(0)
     assert not whole.within(whole.device_bytes).away
-    for room in pick.sample(range(whole.least_on_device(), whole.device_bytes), 200):
+    for room in pick.sample(range(whole.least_on_device, whole.device_bytes), 200):
         assert whole.within(room).away and whole.within(room).device_bytes <= room
 
 
