@@ -1,6 +1,7 @@
 """Keys whose value is a YAML document: a preset from conf/, the user's own file, or the document itself."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,6 +16,21 @@ CONF = Path(__file__).resolve().parents[2] / "conf"
 _LARGEST = 1 << 20  # bytes
 
 
+class _Loader(yaml.SafeLoader):
+    """Like the rest of the config, it takes 1e-3 for a number, and refuses a key that is given twice."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise ValueError(f"line {key.start_mark.line + 1} gives {key.value} a second time")
+            seen.add(key.value)
+        return node
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+
+
 def read_document(key: str, value: Any, kind: type[T]) -> tuple[T, Path]:
     """The document, and the folder that paths in it start from."""
     named, folder = key, Path()
@@ -23,6 +39,8 @@ def read_document(key: str, value: Any, kind: type[T]) -> tuple[T, Path]:
         value, folder = _parse(named, path), path.parent
     try:
         return TypeAdapter(kind).validate_python(value), folder
+    except (OverflowError, RecursionError) as failure:  # from a regular expression
+        raise UserError(f"{named} is not valid: {failure}. Correct it.") from failure
     except ValidationError as failure:
         error = failure.errors()[0]
     where = " ".join(f"entry {part + 1}" if isinstance(part, int) else part for part in error["loc"])
@@ -46,6 +64,6 @@ def _parse(named: str, path: Path) -> Any:
     try:
         if path.stat().st_size > _LARGEST:
             raise UserError(f"{named} is over the limit of {_LARGEST >> 20} MiB. Check the path.")
-        return yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+        return yaml.load(path.read_bytes(), _Loader)
+    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"Cannot read {named} as YAML: {' '.join(str(error).split())}. Correct it.") from error

@@ -1,26 +1,23 @@
 """What fits where, and which mapping is best. It reads headers only, and starts no rank."""
 
-import json
-import re
 import shlex
 from collections import Counter
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from hydra.core.override_parser.types import Quote, QuotedString
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from launcher import sbatch
-from launcher.arguments import protect
 from launcher.engine.adapters import check_adapters
 from launcher.engine.capacity import size_cache
 from launcher.engine.jobs import job_for
 from launcher.settings import Config, flatten, leaves
 from launcher.settings.presets import read_document
+from launcher.spelling import typed
 from launcher.tasks.paths import Paths
 from models.errors import UserError
 from models.families import family_of
@@ -158,26 +155,5 @@ def _overrides(config: Config, plan: Plan) -> list[str]:
     for (key, value, _), (_, default, _) in zip(leaves(config), leaves(Config()), strict=True):
         if value != default and key.partition(".")[0] not in _ONLY_FOR_PLANNING:
             items = flatten({key: value}) if key == "metadata" else {key: value}
-            overrides += [f"{name}={_typed(name, item)}" for name, item in items.items()]
+            overrides += [f"{name}={typed(name, item)}" for name, item in items.items()]
     return overrides + overrides_for(plan.mapping)
-
-
-def _typed(key: str, value: Any) -> str:
-    if key == "sampling.stop":
-        return json.dumps(value, ensure_ascii=False)
-    if isinstance(value, str) and (re.fullmatch(r"[a-z][\w./:-]*", value) or _is_taken_as_typed(key)):
-        return value
-    return _spelt(value)
-
-
-def _is_taken_as_typed(key: str) -> bool:
-    return not protect([f"{key}=a"])[0].endswith("=a")
-
-
-def _spelt(value: Any) -> str:
-    """In Hydra's grammar, where a backslash is itself unless a quote follows."""
-    if isinstance(value, str):
-        return QuotedString(value, Quote.double).with_quotes()
-    if isinstance(value, dict):
-        return "{" + ",".join(f"{key}:{_spelt(item)}" for key, item in value.items()) + "}"
-    return f"[{','.join(map(_spelt, value))}]" if isinstance(value, list) else json.dumps(value)

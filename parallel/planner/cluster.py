@@ -1,5 +1,6 @@
 """Hardware as the planner knows it: from a file in conf/cluster/, the user's own, or a survey of the ranks."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
@@ -19,6 +20,7 @@ _CARDS = {
     "h100": (78, 3350, 989, 64),
     "h200": (139, 4800, 989, 64),
 }
+_FREE = 0.975  # of the size in a card's name
 _USABLE = 0.95  # of free memory; graphs, fragmentation and other programs take the rest
 _FOR_NCCL = 1 << 29
 _A_CORE = 10, 0.15  # GB/s and TFLOP/s that the CPU kernels get from one AVX2 core
@@ -50,8 +52,11 @@ class Card(_Spec):
         given = {"model": given} if isinstance(given, str | int) else given
         if not isinstance(given, dict):
             return given
+        model = str(given.get("model")).lower()
+        if stated := re.search(r"(\d+) ?gi?b?\b", model):  # as in A100-40GB
+            given = {"memory": int(_FREE * int(stated[1])) << 30} | given
         for name, (gib, bandwidth, tflops, pcie) in _CARDS.items():
-            if name in str(given.get("model")).lower():
+            if re.search(rf"{name}(?!\d)", model):
                 return {"memory": gib << 30, "bandwidth": bandwidth, "tflops": tflops, "pcie": pcie} | given
         if "memory" not in given:
             raise ValueError(f"give its memory, since it is none of {', '.join(_CARDS)}")

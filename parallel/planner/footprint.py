@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,6 +20,11 @@ _CACHE_SHARE = 8  # once weights are offloaded anyway, the cache gets this part 
 # Kernels and their checks. A card's figure is a guess at CUDA's libraries, Triton's compiler and the pinned slots.
 _START_UP = {"cpu": 24 << 20, "cuda": 1 << 30}
 _JITTER = 4 << 20  # of a process's size from run to run
+
+
+class Problem(NamedTuple):
+    needed: int  # bytes
+    words: str
 
 
 class Footprint:
@@ -83,23 +88,27 @@ class Footprint:
             "kv_bytes_per_token": self.kv_bytes_per_token,
         }
 
-    def problem(self) -> str | None:
+    def problem(self) -> Problem | None:
         """Why it does not fit, with the smallest budget that would."""
         room, least, tokens = self.room, self._whole.least_on_device, self.job.cache_tokens.least
         working = self.step_bytes + self._cache(tokens)
         lower = f"lower engine.max_batch_tokens or engine.context (now {tokens} tokens of cache), or use more ranks"
         if room.weights is not None and room.weights < least:
             keys = "memory.weights" if room.device is not None else "memory.weights (or on a CPU, memory.device)"
-            return f"{keys} is too small for the norms and two slots of one row. It needs at least {_up(least)}."
+            return Problem(
+                least, f"{keys} is too small for the norms and two slots of one row. It needs at least {_up(least)}."
+            )
         if room.device is not None and room.device < least + working:
-            return (
+            return Problem(
+                least + working,
                 f"The device has {_down(room.device)}, too little for the largest step even with every weight "
-                f"offloaded. It needs memory.device={_up(least + working)} to be free. Or {lower}."
+                f"offloaded. It needs memory.device={_up(least + working)} to be free. Or {lower}.",
             )
         if room.host < (needed := self._on_host() + (working if room.device is None else 0)):
-            return (
+            return Problem(
+                needed,
                 f"The host has {_down(room.host)}, too little for the largest step even with the weights left in "
-                f"their file. It needs memory.host={_up(needed + _JITTER)} to be free. Or {lower}."
+                f"their file. It needs memory.host={_up(needed + _JITTER)} to be free. Or {lower}.",
             )
         return None
 
@@ -150,4 +159,4 @@ def _up(size: int) -> str:
 
 
 def _down(size: int) -> str:
-    return f"{size >> 20}MiB" if size > 16 << 20 else f"{size >> 10}KiB"
+    return f"{size >> 20}MiB" if size > 16 << 20 else f"{size >> 10}KiB" if size >> 10 else f"{size} bytes"

@@ -57,10 +57,12 @@ class Plan:
         return any(footprint.residency.away for footprint in self.largest)
 
     def problem(self) -> str | None:
-        for rank, footprint in enumerate(self.footprints):
-            if problem := footprint.problem():
-                return problem if self.mapping.world_size == 1 else f"Rank {rank}: {problem}"
-        return None
+        """That of the rank that needs most, so that the budget which it names will do for all."""
+        found = {rank: problem for rank, footprint in enumerate(self.footprints) if (problem := footprint.problem())}
+        if not found:
+            return None
+        rank = max(found, key=lambda rank: found[rank].needed)
+        return f"Rank {rank}: " * (self.mapping.world_size > 1) + found[rank].words
 
     def job(self) -> Job:
         """With what the ranks must agree on."""

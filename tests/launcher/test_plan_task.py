@@ -1,10 +1,12 @@
 import json
+import re
 import shlex
 from pathlib import Path
 
 import pytest
 
 from benchmarks import shapes
+from parallel.planner.cluster import Card
 
 GIB = 1 << 30
 
@@ -96,3 +98,14 @@ def test_the_plan_sizes_the_context_as_a_run_does(plan, ggufrun, zoo):
     report, out = plan(path, *keys)
     assert not report["fits"] and "raise engine.cache_tokens" in out
     ggufrun(f"model={path}", "prompt=a", *keys).assert_refused("raise engine.cache_tokens")
+
+
+def test_the_budget_that_a_refusal_names_does_for_every_rank(plan, zoo):
+    keys = zoo.get("llama").path, "cluster=2xh100", "mapping.pp_partition=[1,2]"
+    [needed] = re.findall(r"memory.device=\w+", plan(*keys, "memory.device=1KiB")[1])
+    assert plan(*keys, needed)[0]["fits"]
+
+
+@pytest.mark.parametrize(("name", "gib"), [("a100", 78), ("NVIDIA A100-SXM4-40GB", 39), ("V100 32 GB", 31)])
+def test_a_size_in_the_name_of_a_card_counts(name, gib):
+    assert Card.model_validate(name).memory == gib * GIB

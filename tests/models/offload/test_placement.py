@@ -3,9 +3,11 @@ import random
 from pathlib import Path
 
 import pytest
+import torch
 from pydantic import TypeAdapter
 
 from launcher import Engine
+from launcher.settings.presets import read_document
 from models.families import family_of
 from models.offload.placement import apply_rules
 from models.offload.residency import Part, Residency
@@ -68,6 +70,23 @@ def test_the_example_operator_gives_the_answers_of_a_changed_model(zoo, tmp_path
         assert engine.generate({"prompt_ids": PROMPT}, max_tokens=NEW_TOKENS, ignore_eos=True)[0]["token_ids"] == greedy
 
 
+class Wrapped(torch.nn.Module):
+    def __init__(self, original):
+        super().__init__()
+        self.original, self.dropout = original, torch.nn.Dropout()
+
+    def forward(self, *arguments):
+        return self.dropout(self.original(*arguments))
+
+
+def test_an_operator_can_stand_for_any_layer_and_is_not_in_training_mode(zoo):
+    specimen = zoo.get("deepseek-v3")
+    rules = [{"match": {"class": "Layer", "name": "^(?!rope)"}, "replace": {"class": f"{__name__}.Wrapped"}}]
+    with Engine(specimen.path, placement=rules, memory={"weights": "200KiB"}, threads=1, dtype="float32") as engine:
+        [row] = engine.score({"prompt_ids": TEXT})
+    assert row["logprobs"] == pytest.approx(specimen.logprobs, abs=EXACT_TOLERANCE)
+
+
 def test_weights_that_an_operator_drops_are_not_loaded(zoo):
     rules = [{"match": {"name": r"^blk\.2\.second_norm$"}, "replace": {"class": "torch.nn.Identity"}}]
     with Engine(zoo.get("llama").path) as whole, Engine(zoo.get("llama").path, placement=rules) as engine:
@@ -77,6 +96,12 @@ def test_weights_that_an_operator_drops_are_not_loaded(zoo):
 def test_a_rule_that_matches_nothing_is_reported(zoo, caplog):
     with caplog.at_level(logging.WARNING), Engine(zoo.get("llama").path, placement="experts_on_host"):
         assert "rule 1 matches no module" in caplog.text and "RoutedExperts" in caplog.text
+
+
+def test_an_exponent_in_kwargs_is_a_number(tmp_path):
+    (tmp_path / "r.yaml").write_text("- {match: {name: '1e3'}, replace: {class: a.B, kwargs: {factor: 1e-3}}}")
+    [rule], _ = read_document("placement", tmp_path / "r.yaml", list[Rule])
+    assert rule.replace.kwargs == {"factor": 0.001} and rule.match.name.pattern == "1e3"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -96,6 +121,8 @@ def test_a_rule_file_saved_on_windows(zoo, ggufrun, tmp_path, encoding):
         ("- {match: {name: a}, generate_device: gpu3}", "'device' or 'host'"),
         ("- {match: {name: a}, generate_device: host, resident: true}", "resident weight"),
         ("- match: [", "as YAML"),
+        ("- match: {name: a}\n  resident: true\n  match: {name: b}", "line 3 gives match a second time"),
+        ("- match: {name: 'a{99999999999999}'}", "too large"),
         ("- {match: {class: Head}, replace: {class: 'absent.py:A'}}", "Cannot load"),
         ("- {match: {class: Head}, replace: {class: builtins.repr}}", "not a torch.nn.Module"),
         ("- {match: {class: Head}, replace: {class: torch.nn.Linear}}", "cannot make"),
