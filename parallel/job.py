@@ -37,6 +37,7 @@ class Job:
     most_recorded: int | None = None  # sequences in a decode step
     adapters: tuple[Path, ...] = ()  # in the order of `Chunk.adapter`
     cache_type: str = "auto"
+    cache_key: str = "engine.context"  # the one that sets `cache_tokens`, for messages
 
     @property
     def step_tokens(self) -> int:

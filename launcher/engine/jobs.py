@@ -29,6 +29,7 @@ def job_for(config: Config, family: Family, device: str, adapters: tuple[Path, .
         context=limits.context or family.context,
         cache_tokens=cache_tokens(limits, family.context),
         cache_type=limits.cache_type,
+        cache_key="engine.cache_tokens" if limits.cache_tokens else "engine.context",
         rules=_rules(config.placement),
         adapters=adapters,
     )

@@ -1,5 +1,6 @@
 """What fits where, and which mapping is best. It reads headers only, and starts no rank."""
 
+import gc
 import shlex
 from collections import Counter
 from dataclasses import replace
@@ -34,6 +35,14 @@ _ONLY_FOR_PLANNING = ("task", "cluster", "sbatch", "report", "mapping")
 
 
 def run(config: Config) -> int:
+    gc.disable()  # it would walk the stages of every mapping again and again, and they all live to the end
+    try:
+        return _plan(config)
+    finally:
+        gc.enable()
+
+
+def _plan(config: Config) -> int:
     paths = Paths(replace(config, input=None, output=None))  # those belong to the run that is planned
     family = family_of(header_of(config.model, flatten(config.metadata)))
     if config.cluster is None:

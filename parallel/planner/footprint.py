@@ -92,7 +92,9 @@ class Footprint:
         """Why it does not fit, with the smallest budget that would."""
         room, least, tokens = self.room, self._whole.least_on_device, self.job.cache_tokens.least
         working = self.step_bytes + self._cache(tokens)
-        lower = f"lower engine.max_batch_tokens or engine.context (now {tokens} tokens of cache), or use more ranks"
+        lower = (
+            f"lower engine.max_batch_tokens or {self.job.cache_key} (now {tokens} tokens of cache), or use more ranks"
+        )
         if room.weights is not None and room.weights < least:
             keys = "memory.weights" if room.device is not None else "memory.weights (or on a CPU, memory.device)"
             return Problem(
