@@ -28,7 +28,7 @@ def run(config: Config) -> int:
     reward = load_object(settings.reward, "rollout.reward")
     seed = config.finetune.seed if sampling.seed is None else sampling.seed
     sampling = replace(sampling, temperature=sampling.temperature or 1.0, seed=seed)  # greedy answers would not differ
-    job = Run(config, sampling=asdict(sampling), rollout={"group_size": settings.group_size, "kl": settings.kl})
+    job = Run(config, sampling=asdict(sampling), rollout=asdict(settings))
     with job.started() as hybrid:
         rollouts = _Rollouts(hybrid, sampling, settings.group_size, settings.kl, reward)
         rollouts.check(job.rows)

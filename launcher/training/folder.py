@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from launcher.training.hybrid import GGUF_NAME, Hybrid
 from models.adapters.peft_folder import CONFIG, WEIGHTS
 from models.errors import UserError
@@ -25,8 +23,8 @@ CHECKPOINT, LOG = "checkpoint.safetensors", "log.jsonl"
 def writing(folder: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
-        cause = getattr(error, "strerror", None) or error
+    except OSError as error:
+        cause = error.strerror or error
         raise UserError(f"Cannot write to the folder {folder}: {cause}. Put that right, or name another.") from error
 
 

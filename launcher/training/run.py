@@ -12,12 +12,12 @@ from typing import Any, TypeVar
 
 from launcher import preemption
 from launcher.engine.adapters import adapter_paths
-from launcher.engine.runtime import Runtime
 from launcher.rows.prompts import Prompt
 from launcher.rows.reader import Reader
 from launcher.settings import Config, flatten
 from launcher.settings.training import Finetune
 from launcher.tasks.paths import Paths
+from launcher.tasks.running import running
 from launcher.training.folder import Folder
 from launcher.training.hybrid import Hybrid
 from models.errors import RankLost, UserError
@@ -66,11 +66,12 @@ class Run:
         identity = {"model": model_fingerprint(config.model), **self._identity}
         with (
             closing(Folder(self._output, identity, config.overwrite)) as self._folder,
-            closing(Runtime(config)) as runtime,
+            running(config, self._paths) as runtime,
         ):
             self._hybrid = Hybrid(runtime, config.finetune)
             yield self._hybrid
-            self._paths.write_report(runtime.report())
+            if config.trace is not None:  # ranks answer questions about their work only while they can generate
+                self._hybrid.eval()
 
     def train(
         self,

@@ -11,7 +11,7 @@ import gguf
 import regex
 import torch
 from pydantic import BaseModel, FiniteFloat, ValidationError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 from torch.nn import functional
 
@@ -204,5 +204,5 @@ def write(folder: Path, factors: dict[str, Factors], family: Family, base: str |
         "alpha_pattern": {module: own for module, own in alphas.items() if own != alpha},
         "target_modules": list(ranks),  # whole paths: peft takes a bare gate_proj to mean the routed experts too
     }
-    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+    (folder / WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))  # save_file would let only its owner read it
     (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n")

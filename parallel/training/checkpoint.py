@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor
 
 from models.errors import UserError
@@ -20,7 +20,7 @@ _KEY = "ggufrun.checkpoint"
 def write(path: Path, state: Tensor, notes: dict[str, Any]) -> None:
     """`path` is the old checkpoint or the new one, whenever the process or the machine stops."""
     partial = path.with_name(f".{path.name}.partial")
-    save_file({"state": state}, partial, {_KEY: json.dumps({"version": VERSION, **notes})})
+    partial.write_bytes(save({"state": state}, {_KEY: json.dumps({"version": VERSION, **notes})}))
     commit(partial, path)
 
 

@@ -18,17 +18,22 @@ from tests.running import run, torchrun
 from tests.zoo import EXACT, EXACT_TOLERANCE
 
 TOLERANCE = 1e-4
-ROWS = answers()
 SMALL_PASSES = {"finetune": {"micro_batch_tokens": 20}}
+NARROW = {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 32, "intermediate_size": 32}
 NO_KV_B = r".*\.(q_._proj|kv_a_proj_with_mqa|o_proj)"
 
 
 @dataclass
 class Expected:
     settings: dict
+    rows: list[dict]
     loss: float
     gradients: dict
     logprobs: list[float]
+
+    def run(self, folder, tolerance=TOLERANCE, **settings):
+        run_case(self.settings | settings, self.rows, folder)
+        self.check(folder, tolerance=tolerance)
 
     def check(self, folder, context=None, tolerance=TOLERANCE):
         results = json.loads((folder / "results.json").read_text())
@@ -45,15 +50,15 @@ class Expected:
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
     @cache
-    def make(family, quant="Q4_0", **lora):
+    def make(family, quant="Q4_0", rows=5, narrow=False, **lora):
         folder = tmp_path_factory.mktemp(family)
-        model = tiny.build(family, folder / "source")
+        model = tiny.build(family, folder / "source", **(NARROW if narrow else {}))
         convert(folder / "source", folder / "m.gguf", quant)
         model = with_lora(as_q4_0(model) if quant == "Q4_0" else model, folder / "lora", **lora)
-        (loss := loss_of(model, ROWS)).backward()
+        (loss := loss_of(model, rows := answers(rows))).backward()
         gradients = {name: value.grad for name, value in lora_parameters(model).items()}
         settings = {"model": str(folder / "m.gguf"), "lora": str(folder / "lora")}
-        return Expected(settings, loss.item(), gradients, logprobs_of(model, ROWS[0]).tolist())
+        return Expected(settings, rows, loss.item(), gradients, logprobs_of(model, rows[0]).tolist())
 
     return make
 
@@ -63,8 +68,7 @@ def expected(tmp_path_factory):
     ["llama3", "qwen2", "qwen3", "command-r-qk-norm", "mixtral", "qwen2moe", "deepseek-v2-lite", "deepseek-v3"],
 )
 def test_one_rank(expected, tmp_path, family):
-    run_case(expected(family).settings | EXACT, ROWS, tmp_path / "out")
-    expected(family).check(tmp_path / "out")
+    expected(family).run(tmp_path / "out", **EXACT)
 
 
 @pytest.mark.parametrize("recompute", [True, False])
@@ -74,14 +78,12 @@ def test_the_fast_kernels_on_weights_that_they_do_not_round(expected, tmp_path, 
     as_old_latent_layout(file := Editable(case.settings["model"]))
     model = {"model": file.save(tmp_path / "old.gguf")} if recompute else {}
     settings = {"kernels": "cpu", "dtype": "float32", "finetune": {"activation_checkpointing": recompute}}
-    run_case(case.settings | settings | model, ROWS, tmp_path / "out")
-    case.check(tmp_path / "out")
+    case.run(tmp_path / "out", **settings, **model)
 
 
 def test_the_fast_kernels_on_packed_weights(expected, tmp_path):
     """Going forward they round activations to 8 bits, an error of 0.7% in each product."""
-    run_case(expected("llama3").settings | {"kernels": "cpu"}, ROWS, tmp_path / "out")
-    expected("llama3").check(tmp_path / "out", tolerance=0.1)
+    expected("llama3").run(tmp_path / "out", tolerance=0.1, kernels="cpu")
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,17 @@ def test_every_layout(expected, tmp_path, ranks, layouts):
         for family in ["llama3", "deepseek-v3", *(["qwen2", "command-r-qk-norm"] if tp == 4 else [])]:
             mapping = {"mapping": {"dp_size": dp, "pp_size": pp, "tp_size": tp}}
             cases[f"{family}-{dp}x{pp}x{tp}"] = expected(family), mapping | EXACT | SMALL_PASSES
-    given = [{"settings": case.settings | own, "rows": ROWS, "folder": name} for name, (case, own) in cases.items()]
+    idle = {
+        "no heads": (expected("llama3", narrow=True), {"tp_size": 2}),
+        "no latent heads": (expected("deepseek-v3", narrow=True), {"tp_size": 2}),
+        "no rows": (expected("llama3", rows=1), {"dp_size": 2}),
+        "no adapter": (expected("llama3", modules=r".*\.0\.mlp\.up_proj"), {"pp_size": 2}),
+    }
+    if ranks == 2:
+        cases |= {name: (case, {"mapping": mapping} | EXACT) for name, (case, mapping) in idle.items()}
+    given = [
+        {"settings": case.settings | own, "rows": case.rows, "folder": name} for name, (case, own) in cases.items()
+    ]
     (tmp_path / "cases.json").write_text(json.dumps(given))
     done = run(*torchrun(ranks), Path(__file__).with_name("train_cases.py"), "cases.json", cwd=tmp_path)
     assert done.status == 0, done.err
