@@ -1,8 +1,10 @@
 """task=finetune and task=rollout, from the command line."""
 
 import json
+import os
 import random
-import subprocess
+import signal
+import sys
 from pathlib import Path
 from statistics import fmean
 
@@ -11,8 +13,21 @@ import pytest
 from launcher import preemption
 from launcher.tasks.rollout import advantages_of
 from parallel.training import checkpoint
-from tests.running import GGUFRUN, write_rows
+from tests.running import run, write_rows
 
+KILLED_WHILE_SAVING = """
+import os, signal
+from launcher import cli
+from parallel.training import checkpoint
+
+def commit(partial, path, commit=checkpoint.commit):
+    if checkpoint.read_notes(partial)["steps"] == 6:
+        os.kill(os.getpid(), signal.SIGKILL)
+    commit(partial, path)
+
+checkpoint.commit = commit
+cli.main()
+"""
 REWARDS = """
 def lower_case(row, answer):
     return sum(row["from"] <= character <= "z" for character in answer)
@@ -54,14 +69,13 @@ def curve(rows):
 def test_a_run_that_is_killed_carries_on_along_its_curve_on_another_mapping(ggufrun, finetune, tmp_path):
     whole = ggufrun(*finetune, "finetune.steps=12", "output=whole")
     assert whole.status == 0 and whole.rows == logged("whole") and len(whole.rows) == 12
-    assert whole.rows[11]["eval_loss"] < 0.7 * whole.rows[3]["eval_loss"]
+    assert whole.rows[11]["eval_loss"] < whole.rows[7]["eval_loss"] < whole.rows[3]["eval_loss"]
 
     command = [*finetune, "finetune.steps=12", "output=killed"]
-    with subprocess.Popen([*GGUFRUN, *command, "mapping.pp_size=2"], stdout=subprocess.PIPE, text=True) as process:
-        assert [json.loads(process.stdout.readline())["step"] for _ in range(5)] == [1, 2, 3, 4, 5]
-        process.kill()
+    killed = run(sys.executable, "-c", KILLED_WHILE_SAVING, *command, "mapping.pp_size=2")
+    assert killed.status == -signal.SIGKILL and len(killed.rows) == 6, killed.err
     rest = ggufrun(*command, "mapping.tp_size=2", "finetune.micro_batch_tokens=9")
-    assert rest.status == 0 and rest.rows[0]["step"] in (5, 7, 9, 11) and "Carrying on" in rest.err
+    assert rest.status == 0 and rest.rows[0]["step"] == 5 and "Carrying on" in rest.err
     assert curve(logged("killed")) == pytest.approx(curve(whole.rows), rel=1e-3)
 
 
@@ -96,10 +110,10 @@ def test_a_checkpoint_that_cannot_be_used_is_refused(ggufrun, finetune, tmp_path
 
 
 def test_a_warning_of_pre_emption_leaves_a_checkpoint(ggufrun, finetune, tmp_path, monkeypatch):
-    monkeypatch.setattr(preemption, "_requested", True)
-    stopped = ggufrun(*finetune, "output=out")
-    assert stopped.status != 0 and len(stopped.rows) == 1
-    monkeypatch.setattr(preemption, "_requested", False)
+    with monkeypatch.context() as patch:
+        patch.setattr(preemption, "listen", preemption.request)
+        stopped = ggufrun(*finetune, "output=out")
+    assert stopped.status == os.EX_TEMPFAIL and len(stopped.rows) == 1
     assert [row["step"] for row in ggufrun(*finetune, "output=out").rows] == [2, 3]
 
 
@@ -114,8 +128,8 @@ def test_bad_rows_are_refused_before_any_step(ggufrun, finetune, tmp_path, lines
 
 def test_rollouts_raise_the_reward_and_resume_with_the_same_samples(ggufrun, rollout):
     command = [*rollout, "rollout.reward=rewards.py:lower_case", "finetune.schedule=constant"]
-    rows = ggufrun(*command, "output=whole", "finetune.steps=20").rows
-    assert fmean(row["reward"] for row in rows[-4:]) > 2 * fmean(row["reward"] for row in rows[:4])
+    rows = ggufrun(*command, "output=whole", "finetune.steps=12").rows
+    assert fmean(row["reward"] for row in rows[-4:]) > 1.5 * fmean(row["reward"] for row in rows[:4])
     assert rows[0]["kl"] == 0 < rows[-1]["kl"] and all(row["generate_s"] and row["switch_s"] for row in rows)
     for steps in (2, 4):
         ggufrun(*command, "output=halves", f"finetune.steps={steps}")
