@@ -44,10 +44,10 @@ def as_q4_0(model):
     return model
 
 
-def answers(count=5):
+def answers(count):
     """Rows like those of `generate`, of many lengths. The longest takes latent attention's expanded form."""
     pick = random.Random(2)
-    lengths = [(3, 40), (1, 1), (17, 5), (6, 11), (2, 9), (9, 3), (4, 14), (12, 2)][:count]
+    lengths = [(3, 40), (1, 1), (17, 5), (6, 11), (2, 9)][:count]
     return [
         {"prompt_ids": pick.choices(range(3, 290), k=a), "token_ids": pick.choices(range(3, 290), k=b)}
         for a, b in lengths

@@ -30,7 +30,7 @@ class _Frozen(torch.autograd.Function):
         return forward(x).detach()  # a back end may give a view, which autograd would not let a layer change
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return ctx.back(grad.contiguous()), None, None
 
 
@@ -87,6 +87,7 @@ class Differentiable(ReferenceKernels):
             x = functional.pad(x, (0, size - x.shape[2]))  # with unequal sizes PyTorch would keep every score
             return x.expand(-1, heads, -1).transpose(0, 1)[None].split(lengths, 2)
 
+        assert isinstance(cache.keys, Tensor) and isinstance(cache.values, Tensor)
         stored = (part[batch.slots // PAGE, :, batch.slots % PAGE] for part in (cache.keys, cache.values))
         keys, values = (part if part.shape[1] == 1 else part[:, read] for part in stored)
         mixed = [

@@ -11,7 +11,7 @@ from models.layers.vocabulary import Head
 from parallel.sampler import AllGather
 from parallel.training.messages import Example, Objective
 
-_MOST_LOGITS = {"cpu": 1 << 23, "cuda": 1 << 26}
+_MOST_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 26}
 
 
 class Scored(NamedTuple):
@@ -48,7 +48,7 @@ def score(
         x = hidden[rows[some]].requires_grad_(learn)
         with torch.set_grad_enabled(learn):
             logits = head(x, kernels)
-        scaled, own = logits.detach() / objective.temperature, tokens[some, None] - head.ids.start
+        scaled, own = logits.detach().div_(objective.temperature), tokens[some, None] - head.ids.start
         held, own = (own >= 0) & (own < len(head.ids)), own.clamp(0, len(head.ids) - 1)
         totals, picked = all_gather(torch.stack([scaled.logsumexp(1), (scaled.gather(1, own) * held)[:, 0]])).unbind(1)
         total = totals.logsumexp(0)

@@ -35,6 +35,7 @@ class MicroBatch:
     def forward(self, hidden: Tensor | None, learn: bool, recompute: bool) -> Tensor:
         run, embedding = self._begin(), self._stage.embedding
         x = hidden if embedding is None else embedding(run)
+        assert x is not None
         for block in self._stage.blocks:
             with torch.set_grad_enabled(learn and not recompute):
                 out = self._through(block, x.requires_grad_(learn), run)

@@ -41,11 +41,11 @@ class State:
                 pair.a.uniform_(-bound, bound, generator=generator)
 
     def update(self, grad: Tensor, step: int, learning_rate: float, weight_decay: float) -> None:
-        """`step` counts from 1."""
+        """`step` counts from 1. `grad` is used up."""
         values, mean, square = self.tensor
         mean.lerp_(grad, 1 - _BETAS[0])
         square.mul_(_BETAS[1]).addcmul_(grad, grad, value=1 - _BETAS[1])
-        spread = (square / (1 - _BETAS[1] ** step)).sqrt_().add_(_EPSILON)
+        spread = torch.div(square, 1 - _BETAS[1] ** step, out=grad).sqrt_().add_(_EPSILON)
         values.mul_(1 - learning_rate * weight_decay)
         values.addcdiv_(mean, spread, value=-learning_rate / (1 - _BETAS[0] ** step))
 

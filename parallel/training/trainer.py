@@ -80,7 +80,7 @@ class Trainer:
         if learn:
             self._grad = self._summed(values, shards, leaves)
             if rank < mapping.replica_size and rank % mapping.tp_size == 0:
-                results["squared_norm"] = float(torch.linalg.vector_norm(self._grad, dtype=torch.float64)) ** 2
+                results["squared_norm"] = sum(float(part.square().sum()) for part in self._grad.split(1 << 18))
         return results
 
     def _summed(self, values: Tensor, shards: list[Tensor], leaves: list[Tensor]) -> Tensor:

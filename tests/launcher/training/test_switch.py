@@ -132,11 +132,10 @@ def test_the_backward_pass_keeps_no_weight(zoo):
         sizes.append(tensor.numel())
         return tensor
 
-    with Engine(
-        zoo.get("deepseek-v3", "Q4_0").path, threads=1, finetune={"activation_checkpointing": False, "rank": 1}
-    ) as engine:
-        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-            engine.step({"prompt_ids": TEXT[:3]})
+    path, finetune = zoo.get("deepseek-v3", "Q4_0").path, {"activation_checkpointing": False, "rank": 1}
+    watching = torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor)
+    with Engine(path, threads=1, finetune=finetune) as engine, watching:
+        engine.step({"prompt_ids": TEXT[:3]})
     assert 0 < max(sizes) < 64 * 128  # the smallest matrix
 
 
