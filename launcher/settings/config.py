@@ -27,7 +27,7 @@ class Config:
     prompt: str | None = key(None, "one text, taken as typed")
     chat_template: bool = key(True, "put prompt= through the file's chat template")
     input: str | None = key(None, "JSON Lines to read", min_length=1)
-    output: str | None = key(None, "JSON Lines, or for task=convert a GGUF file, to write", min_length=1)
+    output: str | None = key(None, "JSON Lines to write; a GGUF file for convert, a folder for training", min_length=1)
     overwrite: bool = key(False, "replace an existing output")
     report: str | None = key(None, "a JSON file of times and sizes to write", min_length=1)
     trace: str | None = key(None, "a Perfetto trace of all ranks to write", min_length=1)

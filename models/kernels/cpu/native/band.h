@@ -7,6 +7,7 @@ enum {
     DEPTH = 32768 / BAND,  // the most columns unpacked at a time
     FLOAT_ROWS = 4,        // of a tile of float weights
     FLOAT_TOKENS = 3,
+    NARROW = 32,  // columns
 };
 
 typedef struct {
@@ -94,9 +95,29 @@ INLINE void multiply_floats(int type, Rows rows, int64_t columns, const Token *t
     }
 }
 
+// In a matrix as narrow as an adapter's B, summing the lanes would take most of the time. Here they hold rows.
+static void multiply_narrow(Rows rows, int64_t columns, const Token *tokens, int count, BandScratch *scratch) {
+    vu turned[PANELS][NARROW];
+    for (int i = 0; i < columns; i += 4) {
+        UNROLL for (int p = 0; p < PANELS; p++) load_words(panel_of(rows, p), i * sizeof(float), 4, turned[p] + i);
+    }
+    for (int t = 0; t < count; t++) {
+        const float *x = tokens[t].x;
+        vf sums[PANELS] = {0};
+        for (int64_t i = 0; i < columns; i++) {
+            const vf factor = splat_float(x[i]);
+            UNROLL for (int p = 0; p < PANELS; p++) sums[p] = multiply_add(factor, (vf)turned[p][i], sums[p]);
+        }
+        UNROLL for (int p = 0; p < PANELS; p++) scratch->results[t][p] = sums[p];
+    }
+}
+
 // The products are left in `scratch->results`.
 static void multiply_band(int64_t type, Rows rows, const Table *table, int64_t columns, const Token *tokens, int count,
                           BandScratch *scratch) {
-    if (is_float(type)) FOR_FLOAT_TYPE(type, multiply_floats, rows, columns, tokens, count, (float *)scratch->results);
+    const bool narrow = type == F32 && columns <= NARROW && columns % 4 == 0;
+    if (narrow) multiply_narrow(rows, columns, tokens, count, scratch);
+    else if (is_float(type))
+        FOR_FLOAT_TYPE(type, multiply_floats, rows, columns, tokens, count, (float *)scratch->results);
     else multiply_quantized(&QUANTIZED[type], rows, table, columns, tokens, count, scratch);
 }
