@@ -5,6 +5,7 @@ import io
 import logging
 import os
 import signal
+import socket
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
@@ -15,12 +16,13 @@ from launcher.arguments import WRITTEN
 from launcher.config import JobFailed, compose_all, for_each_job
 from launcher.ending import handling_signals
 from launcher.settings import Config, flatten
-from models.errors import RankLost, UserError
+from models.errors import RankLost, UserError, is_out_of_memory, out_of_memory
 from parallel.imports import importing_torch
 from parallel.place import given_place
 from parallel.watchdog.alarm import on_rank_lost
 from parallel.watchdog.given import given_guard
 from parallel.watchdog.guard import Guard
+from parallel.watchdog.sentry import name
 
 Job = Callable[[Config], int]
 
@@ -67,6 +69,10 @@ def _program(run: Callable[[Job], int], own_configs: Callable[[], list[Config]])
                 status = 128 + signal.SIGINT
             except SystemExit as stop:  # --help, a bad flag, or SIGTERM
                 status = int(stop.code or 0)
+            except Exception as error:
+                if not is_out_of_memory(error):
+                    raise
+                status, message = 1, out_of_memory(name(0, socket.gethostname()))
             status, message = _conclude(status, message, lost, guard)
     finally:
         Guard.owns_process = False

@@ -12,5 +12,9 @@ class RankLost(Exception):
 
 def is_out_of_memory(error: BaseException) -> bool:
     """Only torch's CUDA allocator has a class for it. The others, and the driver, cuBLAS and mmap, just say so."""
-    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "cublas_status_alloc_failed")
+    signs = ("out of memory", "can't allocate memory", "cannot allocate memory", "_alloc_failed", "bad_alloc")
     return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in signs)
+
+
+def out_of_memory(rank: str) -> str:
+    return f"{rank} is out of memory. Give it more, or use more ranks."

@@ -12,7 +12,7 @@ import traceback
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from models.errors import RankLost, UserError, is_out_of_memory
+from models.errors import RankLost, UserError, is_out_of_memory, out_of_memory
 from models.families import family_of
 from models.weights.parts import read_model
 from parallel import hardware, survey
@@ -43,7 +43,7 @@ def follow(guard: Guard, settings: Settings = "", folder: str | None = None) -> 
         if isinstance(error, UserError):
             guard.fail(2, f"{guard.name()}: {error}")
         elif is_out_of_memory(error):
-            guard.fail(1, f"{guard.name()} is out of memory. Give it more, or use more ranks.")
+            guard.fail(1, out_of_memory(guard.name()))
         elif guard.status is None:
             traceback.print_exc()
             guard.fail(1, f"{guard.name()} failed: {error!r}")

@@ -81,6 +81,8 @@ def _local_world(size: int) -> Iterator[World]:
     arguments = "agent", folder, str(size - 1), str(os.getpid())
     agent = start_helper("parallel.local_ranks", *arguments, blocked=FOR_RANK_0, **options)
     try:
+        told = f"{guard.name()} has lost torchrun's agent, process {agent.pid}: it was killed or is frozen."
+        guard.watch(agent, lambda: guard.fail(1, told))
         _wait_for_followers(guard, agent)
         yield World.join(guard, folder)
     finally:
@@ -96,8 +98,8 @@ def _wait_for_followers(guard: Guard, agent: subprocess.Popen[bytes]) -> None:
             limit_s = _AGENT_END_S
         else:
             limit_s = SAME_HOST_S if psutil.Process(agent.pid).children() else _AGENT_S
-        if limit_s < patience_s:
-            guard.hurry(patience_s := limit_s)
+        if limit_s != patience_s:  # it rises again after a child that an import ran
+            guard.set_patience(patience_s := limit_s)
 
 
 def _end(agent: subprocess.Popen[bytes]) -> None:

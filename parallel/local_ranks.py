@@ -20,6 +20,8 @@ from parallel.place import Place, given_place
 from parallel.watchdog.guard import Guard
 from parallel.watchdog.wire import Meeting
 
+_YEAR_S = 365 * 24 * 3600
+
 
 def agent(folder: str, count: str, rank_0: str) -> int:
     with importing_torch():
@@ -29,9 +31,11 @@ def agent(folder: str, count: str, rank_0: str) -> int:
     logging.disable()  # torchrun's account of a failure is pages long, and numbers the ranks from 0
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     threading.Thread(target=_end_with_rank_0, daemon=True).start()
-    options = [f"--nproc-per-node={count}", "--local-addr=127.0.0.1", f"--log-dir={folder}/logs"]
+    options = ["--nnodes=1", f"--nproc-per-node={count}", "--local-addr=127.0.0.1", f"--log-dir={folder}/logs"]
     # A file and not a TCP store, which would listen on every interface.
-    options += ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agent"]
+    options += ["--rdzv-backend=c10d", f"--rdzv-endpoint={folder}/agent"]
+    # By default it appends to that file every 5 seconds, and ends the ranks once the disk is full.
+    options += [f"--rdzv-conf=store_type=file,keep_alive_interval={_YEAR_S}"]
     with suppress(ChildFailedError):
         torchrun.run(torchrun.parse_args([*options, "-m", "parallel.local_ranks", "follower", folder]))
     if os.getppid() != int(rank_0):  # which was killed
@@ -42,8 +46,8 @@ def agent(folder: str, count: str, rank_0: str) -> int:
 def _end_with_rank_0() -> None:
     os.read(0, 1)  # returns when rank 0 closes the pipe, or is killed
     while True:
-        time.sleep(1)  # most go by themselves, but not one that is still starting
-        for child in psutil.Process().children():
+        time.sleep(1)  # most go by themselves, but not one that is still starting, or is stopped
+        for child in psutil.Process().children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 child.kill()
 

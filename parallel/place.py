@@ -69,8 +69,9 @@ def _by_torchrun() -> bool:
 def _by_srun() -> bool:
     """A lone task, or the shell of `srun --pty`, starts its own ranks as it would anywhere else."""
     env = os.environ
-    in_step = int(env.get("SLURM_STEP_ID", _SPECIAL_STEPS)) < _SPECIAL_STEPS
-    return in_step and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not ("SLURM_PTY_PORT" in env and os.isatty(0))
+    in_step = 0 <= int(env.get("SLURM_STEP_ID", _SPECIAL_STEPS)) < _SPECIAL_STEPS
+    in_shell = "SLURM_PTY_PORT" in env and any(map(os.isatty, range(3)))  # an srun from there inherits the variable
+    return in_step and int(env.get("SLURM_STEP_NUM_TASKS", 1)) > 1 and not in_shell
 
 
 def _expand(counts: str) -> list[int]:

@@ -6,6 +6,7 @@ The file itself says how far the run got. Its journal says what the rows were ma
 import json
 import os
 import time
+from codecs import BOM_UTF8
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -42,7 +43,10 @@ class Resumable(Output):
             return
         if (earlier := self._journal.read_run()) is None:
             if self._found.st_size:
-                raise UserError(f"output={self._path} already exists. Name another file, or pass overwrite=true.")
+                raise UserError(
+                    f"output={self._path} already exists, and has no {self._journal.path.name} beside it to resume "
+                    "from. Name another file, or pass overwrite=true."
+                )
             return
         if not (self._found.st_size or self._journal.read_rows(0)):
             return
@@ -63,7 +67,7 @@ class Resumable(Output):
         # Through the same descriptor: where NFS stands in for flock, closing another would drop the lock.
         with open(self.file.fileno(), "rb", closefd=False) as file:
             file.seek(0)
-            for line in file:
+            for line in filter(bytes.strip, (line.removeprefix(BOM_UTF8) for line in file)):  # as editors save it
                 if _is_torn(line):
                     return
                 row, prompt = None, next(prompts, None)
@@ -71,11 +75,11 @@ class Resumable(Output):
                     row = from_json(line)
                 if prompt is None or not isinstance(row, dict) or row.get("id") != prompt.id or "prompt_ids" not in row:
                     raise UserError(
-                        f"Cannot resume output={self._path}: its line {self.written + 1} is not the one that ggufrun "
+                        f"Cannot resume output={self._path}: its row {self.written + 1} is not the one that ggufrun "
                         f"wrote. Put the file back as it was, {_AFRESH}."
                     )
                 self._count(row)
-                self._whole_bytes += len(line)
+                self._whole_bytes = file.tell()
 
     def start(self) -> None:
         now = self._path.stat()

@@ -31,4 +31,4 @@ def _release(package: str) -> str:
 def _sources(root: Path) -> str:
     """Two checkouts share a version number, whatever they hold."""
     files = sorted(file for package in ("launcher", "parallel", "models") for file in (root / package).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files if file.is_file())).hexdigest()[:8]

@@ -13,10 +13,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+import psutil
+
 from models.errors import RankLost, UserError
 from parallel.place import Place
 from parallel.watchdog import alarm
-from parallel.watchdog.sentry import SILENT_S, SUSPENDING, Orders, name, tell_user
+from parallel.watchdog.sentry import FROZEN_S, SILENT_S, SUSPENDING, Orders, name, tell_user
 from parallel.watchdog.wire import Line, Meeting
 
 # Slurm and terminals send these to every process of a job. They are for rank 0, and the others end when it does.
@@ -25,6 +27,7 @@ _UNWIND_S = 3  # after the verdict, for a rank to notice it by itself
 _LAST_S = 8  # after the verdict, for rank 0 to be done
 _TIDY_S = 20  # after a job that went well, for a follower to exit as Python does
 _ANSWER_S = 5  # after an error in a call, for the other ranks to finish that call
+_LOOK_S = 2  # between two looks at a helper
 ROOT = Path(__file__).resolve().parent.parent.parent
 
 
@@ -39,6 +42,12 @@ def start_helper(module: str, *arguments: str, blocked: set[signal.Signals], **o
         return subprocess.Popen(command, stdout=subprocess.DEVNULL, env=env, **options)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _is_running(helper: subprocess.Popen[bytes]) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return helper.poll() is None and psutil.Process(helper.pid).status() != psutil.STATUS_STOPPED
+    return False
 
 
 class Guard:
@@ -69,6 +78,7 @@ class Guard:
             blocked = FOR_RANK_0 | SUSPENDING | {signal.SIGQUIT}
             self._sentry = start_helper("parallel.watchdog", blocked=blocked, stdin=theirs)
         threading.Thread(target=self._listen, name="watchdog", daemon=True).start()
+        self.watch(self._sentry, self._sentry.kill)  # which closes its line
         Guard.current = self
 
     def name(self) -> str:
@@ -87,7 +97,19 @@ class Guard:
         for number in FOR_RANK_0:
             signal.signal(number, signal.SIG_IGN)
 
-    def hurry(self, patience_s: float) -> None:
+    def watch(self, helper: subprocess.Popen[bytes], lost: Callable[[], None]) -> None:
+        """Calls `lost` once a process that is no rank, and so has no sentry, has been dead or stopped for long."""
+
+        def look() -> None:
+            halted_s = 0
+            while not self._closed.wait(_LOOK_S) and self.status is None:
+                halted_s = 0 if _is_running(helper) else halted_s + _LOOK_S
+                if halted_s >= FROZEN_S:
+                    return lost()
+
+        threading.Thread(target=look, name="watchdog", daemon=True).start()
+
+    def set_patience(self, patience_s: float) -> None:
         self._line.send("patience", patience_s)
 
     def meet(self, port: int) -> tuple[int, str]:

@@ -97,6 +97,6 @@ class Spoke(Sentry):
         self._line = None
         if self._greeted and self.verdict is None:
             message = f"{name(0, self._hosts[0])} {what}"
-            if self._speaks:
+            if self._speaks and not self.orders.attached:  # there, rank 0 says it, or was killed with its whole job
                 tell_user(message)
             self.conclude(["fault", 1, message])

@@ -61,6 +61,7 @@ def test_multirun_under_torchrun_changes_the_mapping_on_the_same_ranks(zoo):
         ("rank 0", signal.SIGINT, 130, ""),
         ("rank 0", signal.SIGKILL, -9, f"Rank 0 on {HOST} was killed"),
         ("rank 1", signal.SIGKILL, 1, f"Rank 1 on {HOST} was killed"),
+        ("agent", signal.SIGSTOP, 1, "has lost torchrun's agent"),
     ],
 )
 def test_no_process_outlives_a_job_and_none_listens_beyond_loopback(zoo, tmp_path, victim, number, status, told):
@@ -76,7 +77,7 @@ def test_no_process_outlives_a_job_and_none_listens_beyond_loopback(zoo, tmp_pat
             if number == signal.SIGINT:  # which must get through to a rank 0 that waits for another
                 follower.suspend()
                 time.sleep(0.5)
-            (job if victim == "rank 0" else follower).send_signal(number)
+            {"rank 0": job, "rank 1": follower, "agent": follower.parent()}[victim].send_signal(number)
             _, err = job.communicate(timeout=60)  # returns once every process has closed its standard error
         finally:
             if job.poll() is None:

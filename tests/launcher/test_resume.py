@@ -90,6 +90,21 @@ def test_a_file_torn_anywhere_is_mended(batch, task):
         assert (batch(f"task={task}").status, tokens_of()) == (0, expected)
 
 
+def test_an_output_that_an_editor_saved_resumes(batch):
+    batch()
+    lines, expected = OUT.read_bytes().splitlines(), tokens_of()
+    saved = b"\xef\xbb\xbf" + b"\r\n".join(lines[:3]) + b"\r\n"
+    OUT.write_bytes(saved + b"\r\n")
+    assert batch().status == 0 and OUT.read_bytes().startswith(saved)
+    OUT.write_text(OUT.read_text("utf-8-sig"))
+    assert tokens_of() == expected
+
+
+def test_rank_0_is_named_when_it_runs_out_of_memory_between_steps(cut_short):
+    done = cut_short(3, event=lambda: bytearray(1 << 60))
+    assert done.status == 1 and "error: Rank 0 on " in done.err and "is out of memory" in done.err
+
+
 def test_a_full_disk(batch):
     limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
@@ -165,7 +180,7 @@ def test_a_finished_output_is_left_alone_and_keeps_its_status(batch, cut_short, 
 
 def test_a_foreign_file_is_never_replaced(batch):
     OUT.write_text("precious")
-    batch().assert_refused("already exists")
+    batch().assert_refused("already exists", JOURNAL)
     batch("overwrite=true")
     first, _, *rest = OUT.read_text().splitlines(keepends=True)
     for content in ("precious", '{"id": "r0"}\n', "".join([first, *rest]), OUT.read_text() + first):

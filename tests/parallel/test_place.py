@@ -42,7 +42,9 @@ def test_torchrun_wins_over_the_srun_that_started_it(environment):
     assert given_place() == Place(3, 4, 1, 2) and given_meeting(given_place()).master == "n1"
 
 
-@pytest.mark.parametrize("changes", [{"SLURM_STEP_NUM_TASKS": "1"}, {"SLURM_STEP_ID": "4294967290"}])
+@pytest.mark.parametrize(
+    "changes", [{"SLURM_STEP_NUM_TASKS": "1"}, {"SLURM_STEP_ID": "4294967290"}, {"SLURM_STEP_ID": "-6"}]
+)
 def test_a_lone_task_or_an_interactive_shell_is_no_rank(environment, changes):
     environment(**changes)
     assert given_place() is None

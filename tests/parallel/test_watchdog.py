@@ -57,6 +57,13 @@ def a_frozen_rank_0_is_killed():
         ends_with(ranks, f"Rank 0 on {HOST} is frozen")
 
 
+def a_frozen_sentry_is_not_left_behind():
+    with job({}, {}) as ranks:
+        roll(ranks)
+        ranks[1].children()[0].suspend()
+        ends_with(ranks, f"Rank 1 on {HOST} is ")
+
+
 def rank_0_vanishes_with_its_sentry():
     with job({}, {}, {}) as ranks:
         roll(ranks)
@@ -122,6 +129,7 @@ def test_what_is_a_fault_and_what_is_not():
     scenes = [
         a_frozen_follower_is_named_by_its_new_number_and_killed,
         a_frozen_rank_0_is_killed,
+        a_frozen_sentry_is_not_left_behind,
         rank_0_vanishes_with_its_sentry,
         a_host_falls_silent,
         a_rank_never_starts,
