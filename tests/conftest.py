@@ -14,6 +14,9 @@ from launcher import cli
 from tests.running import Finished
 from tests.zoo import Zoo
 
+# A shell starts a background job with Ctrl-C ignored, and the jobs that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 @pytest.fixture(autouse=True)
 def cards(request, monkeypatch):
