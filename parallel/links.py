@@ -20,7 +20,7 @@ class Links:
         self.previous, self.next = mapping.previous(rank), mapping.next(rank)
         self.tp_size, self.device = mapping.tp_size, device
         self._mapping, self._rank, self._stopwatch = mapping, rank, stopwatch
-        self._back = self._copies = None
+        self._copies = None
         self._pipe = self._group(range(mapping.world_size)) if mapping.pp_size > 1 else None
         self._stage = list(map(self._group, mapping.tp_groups))[rank // self.tp_size] if self.tp_size > 1 else None
         self._inbound = torch.get_device_module(device).Stream()
@@ -33,14 +33,7 @@ class Links:
             wait([self.post(torch.zeros(1, 1, device=device))])
 
     def open_for_training(self) -> None:
-        """Gradients go back on a group of their own: on one, two ranks that send to each other would both wait."""
         mapping = self._mapping
-        if mapping.pp_size > 1:
-            self._back = self._group(range(mapping.world_size))
-            if self.next is not None:
-                self.receive(1, 1, backward=True)
-            if self.previous is not None:
-                wait([self.post(torch.zeros(1, 1, device=self.device), backward=True)])
         if mapping.dp_size > 1:
             ranks = range(mapping.world_size)
             copies = ([rank for rank in ranks if mapping.stage(rank) == stage] for stage in range(mapping.pp_size))
@@ -56,7 +49,7 @@ class Links:
             return dist.new_group(list(ranks), backend="nccl")
 
     def close(self, orderly: bool) -> None:
-        for group in (self._pipe, self._stage, self._back, self._copies):
+        for group in (self._pipe, self._stage, self._copies):
             if group is not None and orderly:
                 dist.destroy_process_group(group)
             elif group is not None and self.device.type == "cuda":
@@ -82,12 +75,12 @@ class Links:
         return out
 
     def receive(self, tokens: int, width: int, backward: bool = False) -> Tensor:
-        peer, group = (self.next, self._back) if backward else (self.previous, self._pipe)
+        peer = self.next if backward else self.previous
         # NCCL starts a transfer after all that is queued on the current stream: here nothing, not the previous step.
         with talking_to(f"rank {peer}"):
             with torch.get_device_module(self.device).stream(self._inbound):
                 hidden = torch.empty(tokens, width, device=self.device)
-                work = dist.irecv(hidden, peer, group=group)
+                work = dist.irecv(hidden, peer, group=self._pipe)
             assert work is not None
             work.wait()
         if hidden.is_cuda:
@@ -96,8 +89,8 @@ class Links:
 
     def post(self, hidden: Tensor, backward: bool = False) -> dist.Work:
         """Start sending. The next step does not wait for it."""
-        peer, group = (self.previous, self._back) if backward else (self.next, self._pipe)
+        peer = self.previous if backward else self.next
         with talking_to(f"rank {peer}"):
-            work = dist.isend(hidden, peer, group=group)
+            work = dist.isend(hidden, peer, group=self._pipe)
         assert work is not None
         return work

@@ -1,6 +1,9 @@
 """Micro-batches down the pipeline and back.
 
 torch.distributed.pipelining wants micro-batches of shapes that are known ahead, and ours differ in every step.
+
+Neighbours name their transfers in the same order, so the schedule would finish even if every send blocked. On a card
+it may: NCCL runs a pair's transfers one after the other, and allocating memory or loading a kernel can wait for them.
 """
 
 from collections import deque
@@ -54,10 +57,17 @@ class Schedule:
         under_way: deque[MicroBatch] = deque()
         sending: deque[dist.Work] = deque()
         scores: list[Scored] = []
+
+        def arrival(index: int) -> Tensor | None:
+            if links.previous is None or index >= len(work):
+                return None
+            return links.receive(sum(example.targets[-1] for example in work[index]), stage.width)
+
+        arrived: Tensor | None = None
         for forward, index in one_forward_one_backward(len(work), self.later_stages):
             if forward:
                 under_way.append(micro := MicroBatch(work[index], adapter, stage, self.kernels, links))
-                hidden = None if links.previous is None else links.receive(micro.batch.n_tokens, stage.width)
+                hidden, arrived = arrival(index) if arrived is None else arrived, None
                 with self.stopwatch.running():
                     hidden = micro.forward(hidden, learn, self.recompute)
                     if stage.head is not None:
@@ -75,6 +85,7 @@ class Schedule:
                 with self.stopwatch.running():
                     grad = micro.backward(grad)
                 if links.previous is not None:
+                    arrived = arrival(index + self.later_stages + 1)  # which that stage sends before it takes `grad`
                     sending.append(links.post(grad, backward=True))
             if len(sending) > 2 * self.pp_size + 2:  # so old that waiting for it holds up nobody
                 wait([sending.popleft()])

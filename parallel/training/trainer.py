@@ -50,11 +50,13 @@ class Trainer:
         return fallbacks
 
     def enter(self) -> None:
+        torch.cuda.empty_cache()  # what outlasts this phase must not settle in blocks that the cache will want back
         unfuse(self._fused, self._held.device)
         self._fused = []
 
     def leave(self, fusing: bool) -> None:
         """Put the adapter as it now is on the fast path."""
+        torch.cuda.empty_cache()
         self._attach(self._state.tensor[0])
         self._fused = fuse(self._held.stage) if fusing else []
 

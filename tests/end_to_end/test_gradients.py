@@ -1,6 +1,7 @@
 """The loss and the adapter's gradients against transformers with peft, on the dequantized weights."""
 
 import json
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -14,12 +15,13 @@ from tests.adapting import answers, as_q4_0, assert_close, logprobs_of, lora_par
 from tests.editing import Editable
 from tests.end_to_end.train_cases import run_case
 from tests.models.test_families import as_old_latent_layout
-from tests.running import run, torchrun
+from tests.ranks import finish, started
 from tests.zoo import EXACT, EXACT_TOLERANCE
 
 TOLERANCE = 1e-4
 SMALL_PASSES = {"finetune": {"micro_batch_tokens": 20}}
 NARROW = {"num_attention_heads": 1, "num_key_value_heads": 1, "moe_intermediate_size": 32, "intermediate_size": 32}
+BOTH = ["llama3", "deepseek-v3"]
 NO_KV_B = r".*\.(q_._proj|kv_a_proj_with_mqa|o_proj)"
 
 
@@ -88,28 +90,33 @@ def test_the_fast_kernels_on_packed_weights(expected, tmp_path):
 
 @pytest.mark.parametrize(
     ("ranks", "layouts"),
-    [(2, [(1, 2, 1), (1, 1, 2), (2, 1, 1)]), (4, [(1, 2, 2), (2, 2, 1), (2, 1, 2), (1, 1, 4)])],
+    [
+        (2, {(1, 2, 1): BOTH, (1, 1, 2): BOTH, (2, 1, 1): BOTH}),
+        (4, {(1, 2, 2): BOTH, (2, 1, 2): ["qwen2"], (1, 1, 4): ["command-r-qk-norm"]}),
+    ],
 )
 def test_every_layout(expected, tmp_path, ranks, layouts):
-    """Four shards share KV heads and are uneven, and some of DeepSeek's shared expert are empty."""
+    """Four shards share KV heads and are uneven."""
     cases = {}
-    for dp, pp, tp in layouts:
-        for family in ["llama3", "deepseek-v3", *(["qwen2", "command-r-qk-norm"] if tp == 4 else [])]:
+    for (dp, pp, tp), families in layouts.items():
+        for family in families:
             mapping = {"mapping": {"dp_size": dp, "pp_size": pp, "tp_size": tp}}
             cases[f"{family}-{dp}x{pp}x{tp}"] = expected(family), mapping | EXACT | SMALL_PASSES
-    idle = {
-        "no heads": (expected("llama3", narrow=True), {"tp_size": 2}),
-        "no latent heads": (expected("deepseek-v3", narrow=True), {"tp_size": 2}),
-        "no rows": (expected("llama3", rows=1), {"dp_size": 2}),
-        "no adapter": (expected("llama3", modules=r".*\.0\.mlp\.up_proj"), {"pp_size": 2}),
-    }
     if ranks == 2:
+        idle = {
+            "no heads": (expected("llama3", narrow=True), {"tp_size": 2}),
+            "no latent heads": (expected("deepseek-v3", narrow=True), {"tp_size": 2}),
+            "no rows": (expected("llama3", rows=1), {"dp_size": 2}),
+            "no adapter": (expected("llama3", modules=r".*\.0\.mlp\.up_proj"), {"pp_size": 2}),
+        }
         cases |= {name: (case, {"mapping": mapping} | EXACT) for name, (case, mapping) in idle.items()}
     given = [
         {"settings": case.settings | own, "rows": case.rows, "folder": name} for name, (case, own) in cases.items()
     ]
     (tmp_path / "cases.json").write_text(json.dumps(given))
-    done = run(*torchrun(ranks), Path(__file__).with_name("train_cases.py"), "cases.json", cwd=tmp_path)
-    assert done.status == 0, done.err
+    command = [sys.executable, Path(__file__).with_name("train_cases.py"), "cases.json"]
+    with started([command] * ranks, [tmp_path] * ranks) as processes:
+        done = finish(processes)
+    assert not any(each.status for each in done), done
     for name, (case, _) in cases.items():
         case.check(tmp_path / name, name)

@@ -1,0 +1,23 @@
+"""The backward pass through packed weights on the fast kernels, against the gguf package's unpacking."""
+
+import gguf
+import pytest
+import torch
+
+from models.adapters import differentiable
+from models.kernels.cpu.kernels import CpuKernels
+from models.kernels.cpu.library import installed_library
+from models.kernels.reference.dequantize import TYPES
+from models.kernels.samples import random_weight
+
+KERNELS = CpuKernels(installed_library())
+
+
+@pytest.mark.parametrize("kind", [kind for kind in TYPES if KERNELS.offers(("matmul", kind))], ids=lambda t: t.name)
+def test_tiny_gradients_go_back_through_a_weight_in_pieces(monkeypatch, kind):
+    monkeypatch.setattr(differentiable, "_MOST_VALUES", 32 * 512)
+    torch.manual_seed(0)
+    weight, x, grad = random_weight(kind, 70, 512), torch.randn(9, 512, requires_grad=True), torch.randn(9, 70) * 1e-9
+    differentiable.Differentiable(KERNELS, KERNELS).matmul(x, weight).backward(grad)
+    expected = grad.double() @ torch.from_numpy(gguf.dequantize(weight.data.numpy(), kind)).double()
+    assert (x.grad - expected).norm() < 1e-5 * expected.norm()
