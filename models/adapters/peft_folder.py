@@ -39,6 +39,8 @@ _UNSUPPORTED = (
     "arrow_config",
     "kasa_config",
 )
+# These take a part out of each weight for the adapter to start from, again whenever peft loads it.
+_CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga")
 # The modules of transformers that can be trained here, by the names of their weights in a GGUF block.
 _MODULES = {
     **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "q_a", "q_b", "kv_b")},
@@ -88,6 +90,8 @@ def read(folder: Path, family: Family) -> Contents:
 def _read_lora(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], family: Family) -> dict[str, Factors]:
     if setting := next((key for key in _UNSUPPORTED if config.get(key)), None):
         raise _unsupported(folder, f"sets {setting}")
+    if (start := str(config.get("init_lora_weights"))).lower().startswith(_CHANGING_THE_BASE):
+        raise _unsupported(folder, f"has init_lora_weights={start}, which also changes the model's own weights")
     try:
         settings = _Settings.model_validate(config)
     except ValidationError as failure:
