@@ -1,9 +1,12 @@
 """GRPO: sample a group of answers to each prompt, and move towards those that the user's function rewards most."""
 
 import copy
-import math
+import reprlib
 import statistics
+import sys
+import traceback
 from collections.abc import Callable
+from contextlib import redirect_stdout, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -19,6 +22,7 @@ from parallel.training.messages import Objective
 Row = dict[str, Any]
 
 _LEAST_SPREAD = 1e-4  # so that a group whose rewards hardly differ teaches hardly anything
+_LARGEST_REWARD = 1e150  # whose square is finite
 
 
 def run(config: Config) -> int:
@@ -83,11 +87,17 @@ class _Rollouts:
 
     def _reward(self, row: Row, answer: str) -> float:
         try:
-            if math.isfinite(value := float(self.reward(copy.deepcopy(row), answer))):
-                return value
-            problem = f"it gave {value}"
+            with redirect_stdout(sys.stderr):  # standard output has the steps' JSON
+                given = self.reward(copy.deepcopy(row), answer)
         except Exception as error:  # the user's code
-            problem = f"{type(error).__name__}: {error}"
+            frames = traceback.extract_tb(error.__traceback__)[1:]
+            where = f" (line {frames[0].lineno} of {frames[0].filename})" if frames else ""
+            problem = f"{type(error).__name__}: {error}{where}"
+        else:
+            with suppress(TypeError, ValueError, OverflowError, RuntimeError):
+                if abs(value := float(given)) < _LARGEST_REWARD:
+                    return value
+            problem = f"it gave {reprlib.repr(given)}"
         raise UserError(
             f"rollout.reward fails on the answer {answer[:200]!r}: {problem}. "
             "Make it a function of an input row and an answer's text that gives a finite number."

@@ -1,15 +1,22 @@
 """From rows to tokens, with the places that the loss is taken on."""
 
+import copy
+import json
 import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from launcher.engine.runtime import Runtime
 from launcher.rows.prompts import Prompt
+from launcher.text.dialect import Dialect
 from models.errors import BadModelFile, UserError
 from parallel.training.messages import Example
 
 log = logging.getLogger(__name__)
+
+# The fields that go together. Data sets often repeat a part of a row as its prompt, so the fullest form comes first.
+_FORMS = ("token_ids",), ("messages", "tools"), ("completion", "prompt"), ("text",), ("prompt",), ("prompt_ids",)
+_REMEDY = 'Write {"text": "..."} or {"messages": [...]}.'
 
 
 class Encoder:
@@ -18,6 +25,7 @@ class Encoder:
         self._longest = min(max_length, family.context)
         eos = family.header.metadata.get("tokenizer.ggml.eos_token_id", int, None)
         self._end = [] if eos is None else [eos]
+        self._dialect, self._told = Dialect(self._tokenizer), False
 
     def encode(self, rows: Iterable[Any]) -> list[list[Example]]:
         """The examples of each row. A row has none if nothing to learn is left within the length."""
@@ -40,15 +48,26 @@ class Encoder:
 
     def _examples(self, row: Any) -> list[Example]:
         row = {"text": row} if isinstance(row, str) else row
-        if isinstance(row, dict) and "token_ids" in row:  # a generation's output
-            return [_continued(self._ids(row.get("prompt_ids")), self._ids(row["token_ids"]))]
-        if isinstance(row, dict) and not {"prompt", "messages", "prompt_ids"} & set(row):
-            if not isinstance(row.get("text"), str):
-                raise UserError('It has nothing to learn from. Write {"text": "..."} or {"messages": [...]}.')
-            row = {"prompt": row["text"]}
-        prompt = _checked(row)
+        if not isinstance(row, dict):
+            raise UserError(f"It is not an object. {_REMEDY}")
+        row = {key: value for key, value in row.items() if value is not None}  # a table's empty cells
+        if "error" in row and "prompt_ids" in row:
+            raise UserError(f"Its generation failed, so leave it out. {row['error']}")
+        if not (form := next((keys for keys in _FORMS if keys[0] in row), None)):
+            raise UserError(f"It has nothing to learn from. {_REMEDY}")
+        if "token_ids" in row:  # a generation's output
+            if "prompt_ids" not in row:
+                raise UserError("It has token_ids but no prompt_ids. Give both, as task=generate writes them.")
+            return [_continued(self._ids(row["prompt_ids"]), self._ids(row["token_ids"]))]
+        if not self._told and (unused := [key for key in row if key not in (*form, "id")]):
+            self._told = True
+            log.warning("Rows are learned from their %s. Fields such as %r are ignored.", form[0], unused[0])
+        row = {key: row[key] for key in form if key in row}
+        if not isinstance(row.get("text", ""), str):
+            raise UserError("Its text is not a string. Make it one, or use messages.")
+        prompt = _checked({"prompt": row["text"]} if "text" in row else row)
         if prompt.messages is not None:
-            return self._turns(prompt.messages)
+            return self._turns(prompt.messages, row.get("tools") or [])
         if prompt.text is None:
             return [_continued([], self._ids(prompt.ids))]
         if (completion := row.get("completion")) is None:
@@ -68,17 +87,17 @@ class Encoder:
             raise UserError(error)
         return tokens
 
-    def _turns(self, messages: list[dict[str, Any]]) -> list[Example]:
+    def _turns(self, messages: list[dict[str, Any]], tools: Any) -> list[Example]:
         """Each answer up to its end token, after the prompt that it would be generated from.
 
         A conversation is one example, unless the template rewrites earlier turns, as by dropping their reasoning.
         """
         examples: list[Example] = []
         for index, message in enumerate(messages):
-            if message["role"] != "assistant" or not index:
+            if message["role"] != "assistant" or not index or message.get("weight") == 0:
                 continue
-            tokens = self._tokenizer.encode_chat(messages[: index + 1], add_generation_prompt=False)
-            start = _shared(self._tokenizer.encode_chat(messages[:index]), tokens)
+            tokens = self._chat(messages[: index + 1], tools, add_generation_prompt=False)
+            start = _shared(self._chat(messages[:index], tools), tokens)
             ends = (at + 1 for at in range(start, len(tokens)) if tokens[at] in self._tokenizer.end_ids)
             tokens = tokens[: next(ends, None)]
             extends = examples and _shared(examples[-1].tokens, tokens[:start]) == len(examples[-1].tokens)
@@ -89,9 +108,30 @@ class Encoder:
             raise UserError("Its messages have no answer of the assistant, which is what is learned. Add one.")
         return examples
 
+    def _chat(self, messages: list[dict[str, Any]], tools: Any, **options: Any) -> list[int]:
+        """As the server would write it."""
+        if tools and self._dialect.tools is None:
+            raise UserError("It has tools, and this model's chat template has no known form for them. Leave them out.")
+        try:
+            tools = json.loads(tools) if isinstance(tools, str) else tools
+            return self._dialect.prompt(list(map(_with_written_calls, messages)), tools, options)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise UserError(
+                f"Its tools or tool_calls cannot be read ({error!r}). Give them in OpenAI's form."
+            ) from None
 
-def _checked(row: Any) -> Prompt:
-    prompt = row if isinstance(row, Prompt) else Prompt.from_row(row, 0)
+
+def _with_written_calls(message: dict[str, Any]) -> dict[str, Any]:
+    """transformers has a call's arguments as an object, and OpenAI as its JSON."""
+    calls = copy.deepcopy(message.get("tool_calls") or [])
+    for function in (call["function"] for call in calls):
+        if not isinstance(function["arguments"], str):
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+    return {key: value for key, value in (message | {"tool_calls": calls or None}).items() if value is not None}
+
+
+def _checked(row: dict[str, Any]) -> Prompt:
+    prompt = Prompt.from_row(row, 0)
     if prompt.error is not None:
         raise UserError(prompt.error)
     return prompt

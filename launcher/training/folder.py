@@ -4,6 +4,7 @@ import fcntl
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ from parallel.training import checkpoint
 log = logging.getLogger(__name__)
 
 CHECKPOINT, LOG = "checkpoint.safetensors", "log.jsonl"
+_RESULTS = WEIGHTS, CONFIG, GGUF_NAME
 
 
 @contextmanager
@@ -31,7 +33,7 @@ def writing(folder: Path) -> Iterator[None]:
 def make_folder(folder: Path, overwrite: bool) -> None:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        if not overwrite and (taken := [name for name in (WEIGHTS, CONFIG, GGUF_NAME) if (folder / name).exists()]):
+        if not overwrite and (taken := [name for name in _RESULTS if (folder / name).exists()]):
             raise UserError(f"{folder} already has {taken[0]}. Name another folder, or pass overwrite=true.")
 
 
@@ -98,6 +100,10 @@ class Folder:
             self._saved_steps = hybrid.steps
 
     def finish(self, hybrid: Hybrid) -> None:
+        notes, saved = self._notes, all((self.path / name).exists() for name in _RESULTS)
+        if saved and notes is not None and notes["finished"] and notes["steps"] == hybrid.steps:
+            log.info("This run had finished, so %s is left as it is. overwrite=true starts again.", self.path)
+            return
         self.checkpoint(hybrid)  # first, so that a run which is killed among its results may replace them
         with writing(self.path):
             hybrid.save(self.path)
@@ -114,4 +120,5 @@ class Folder:
 def _is_ours(path: Path) -> bool:
     """Left by a run that was killed before its first checkpoint."""
     with path.open("rb") as file:
-        return b'{"step": '.startswith(file.read(9))
+        line = file.readline(1024)
+    return not line or re.match(rb'{"step": 1, .*"generate_s": .*"switch_s": ', line) is not None

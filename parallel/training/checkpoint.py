@@ -20,8 +20,11 @@ _KEY = "ggufrun.checkpoint"
 def write(path: Path, state: Tensor, notes: dict[str, Any]) -> None:
     """`path` is the old checkpoint or the new one, whenever the process or the machine stops."""
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(save({"state": state}, {_KEY: json.dumps({"version": VERSION, **notes})}))
-    commit(partial, path)
+    try:
+        partial.write_bytes(save({"state": state}, {_KEY: json.dumps({"version": VERSION, **notes})}))
+        commit(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)  # or it would keep a full disk full
 
 
 def commit(partial: Path, path: Path) -> None:

@@ -33,7 +33,9 @@ def learned(path, row, max_length=512, **settings):
     [
         ({"messages": MESSAGES}, "Hm|Hi<|im_end|>So|Bye<|im_end|>"),
         ({"messages": MESSAGES[:4]}, "Hm|Hi<|im_end|>"),
-        ({"text": "Hello world"}, " world<|im_end|>"),
+        ({"messages": MESSAGES[:4], "prompt": "Hello", "text": None}, "Hm|Hi<|im_end|>"),
+        ({"messages": [*MESSAGES[:2], MESSAGES[2] | {"weight": 0}, *MESSAGES[3:]]}, "So|Bye<|im_end|>"),
+        ({"text": "Hello world", "prompt": "Hello", "messages": None}, " world<|im_end|>"),
         ({"prompt": "Hello world", "completion": " of the"}, " of the<|im_end|>"),
     ],
 )
@@ -51,13 +53,36 @@ def test_a_template_that_drops_earlier_reasoning_gives_an_example_for_each_answe
     assert (first[1], second[1]) == ("Hm|Hi<|im_end|>", "So|Bye<|im_end|>") and "Hm" not in second[0]
 
 
+@pytest.mark.parametrize("arguments", [{"city": "Oslo"}, '{"city": "Oslo"}'])
+def test_tools_and_their_calls_are_written_as_the_server_would(zoo, arguments):
+    calls = "{% for c in message.tool_calls or [] %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
+    template = "{{ tools[0].function.name }}" + CHAT_TEMPLATE.replace(
+        "{{ message.content }}", "{{ message.content }}" + calls
+    )
+    answer = {"role": "assistant", "tool_calls": [{"function": {"name": "rain", "arguments": arguments}}]}
+    row = {"messages": [MESSAGES[1], answer], "tools": [{"function": {"name": "rain"}}]}
+    [(read, targets)] = learned(zoo.get("llama").path, row, metadata={"tokenizer.chat_template": template})
+    assert read.startswith("rain")
+    assert targets == '<tool_call>{"name": "rain", "arguments": {"city": "Oslo"}}</tool_call><|im_end|>'
+
+
+def test_a_field_that_is_not_learned_is_told(zoo, caplog):
+    learned(zoo.get("llama").path, {"prompt": "Hello world", "response": "Hi"})
+    assert "'response' are ignored" in caplog.text
+
+
 def test_a_long_row_is_cut(zoo, caplog):
     assert learned(zoo.get("llama").path, {"text": "Hello world of the"}, 3) == [("Hello world of", " world of")]
     assert "1 row(s) are cut to 3 tokens" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("row", "named"), [({"messages": MESSAGES[:2]}, "no answer"), ({"body": "x"}, "nothing to learn")]
+    ("row", "named"),
+    [
+        ({"messages": MESSAGES[:2]}, "no answer"),
+        ({"body": "x"}, "nothing to learn"),
+        ({"prompt_ids": [5, 6], "error": "Too long."}, "generation failed"),
+    ],
 )
 def test_a_row_with_nothing_to_learn_is_refused(zoo, row, named):
     with pytest.raises(UserError, match=f"Row 1: .*{named}"):

@@ -36,7 +36,11 @@ calls = []
 
 def fails_late(row, answer):
     calls.append(answer)
+    print(answer)
     return 1 / (len(calls) < 20)
+
+def forgets(row, answer):
+    pass
 """
 
 
@@ -72,9 +76,9 @@ def test_a_run_that_is_killed_carries_on_along_its_curve_on_another_mapping(gguf
     assert whole.rows[11]["eval_loss"] < whole.rows[7]["eval_loss"] < whole.rows[3]["eval_loss"]
 
     command = [*finetune, "finetune.steps=12", "output=killed"]
-    killed = run(sys.executable, "-c", KILLED_WHILE_SAVING, *command, "mapping.pp_size=2")
+    killed = run(sys.executable, "-c", KILLED_WHILE_SAVING, *command)
     assert killed.status == -signal.SIGKILL and len(killed.rows) == 6, killed.err
-    rest = ggufrun(*command, "mapping.tp_size=2", "finetune.micro_batch_tokens=9")
+    rest = ggufrun(*command, "mapping.pp_size=2", "finetune.micro_batch_tokens=9")
     assert rest.status == 0 and rest.rows[0]["step"] == 5 and "Carrying on" in rest.err
     assert curve(logged("killed")) == pytest.approx(curve(whole.rows), rel=1e-3)
 
@@ -83,10 +87,12 @@ def test_a_folder_is_replaced_only_when_asked(ggufrun, finetune, tmp_path):
     command = [*finetune, "output=out", "finetune.schedule=constant"]
     assert len(ggufrun(*command, "report=report.json", "trace=trace.json").rows) == 3  # an epoch of 12 rows
     assert "compute" in (tmp_path / "trace.json").read_text()
+    (tmp_path / "out/adapter_config.json").write_text("edited")
     before = {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
     assert set(before) == {
         *("adapter_config.json", "adapter_model.safetensors", "adapter.gguf", "checkpoint.safetensors", "log.jsonl")
     }
+    assert "had finished" in ggufrun(*command).err
     ggufrun(*command, "finetune.rank=2").assert_refused("another finetune.rank", "overwrite=true")
     write_rows(tmp_path / "other.jsonl", [{"text": "the"}])
     ggufrun(*command, "input=other.jsonl").assert_refused("another input")
@@ -97,6 +103,15 @@ def test_a_folder_is_replaced_only_when_asked(ggufrun, finetune, tmp_path):
     assert len(logged("out")) == 1
     (tmp_path / "out/checkpoint.safetensors").unlink()
     ggufrun(*command).assert_refused("already has adapter_model.safetensors")
+
+
+def test_only_a_log_of_ours_is_replaced(ggufrun, finetune, tmp_path):
+    (tmp_path / "out").mkdir()
+    write_rows(tmp_path / "out/log.jsonl", [{"step": 1, "loss": 2.5}])
+    ggufrun(*finetune, "output=out").assert_refused("already has log.jsonl")
+    assert logged("out") == [{"step": 1, "loss": 2.5}]
+    write_rows(tmp_path / "out/log.jsonl", ggufrun(*finetune, "output=other", "finetune.steps=1").rows)
+    assert ggufrun(*finetune, "output=out", "finetune.steps=1").rows == logged("out")
 
 
 def test_a_checkpoint_that_cannot_be_used_is_refused(ggufrun, finetune, tmp_path, monkeypatch):
@@ -140,6 +155,8 @@ def test_a_reward_that_fails_is_named_and_loses_no_step(ggufrun, rollout, tmp_pa
     ggufrun(*rollout, "output=out").assert_refused("rollout.reward=")
     done = ggufrun(*rollout, "output=out", "finetune.steps=5", "rollout.reward=rewards.py:fails_late")
     assert done.status == 2 and "ZeroDivisionError" in done.err and "Traceback" not in done.err
+    assert "(line 10 of " in done.err
+    ggufrun(*rollout, "output=other", "rollout.reward=rewards.py:forgets").assert_refused("it gave None")
     assert checkpoint.read_notes(tmp_path / "out/checkpoint.safetensors")["steps"] == len(done.rows) == 1
 
 
