@@ -33,7 +33,7 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **settings: Any) -> None:
         # Imported late, because the command line imports this package before it knows whether it needs torch.
         from launcher.engine.runtime import Runtime
-        from parallel.launch import follow_unless_first
+        from parallel.starting.launch import follow_unless_first
 
         follow_unless_first()
         if misplaced := [key for key in _NOT_FOR_AN_ENGINE if key in settings]:

@@ -17,8 +17,8 @@ from launcher.config import JobFailed, compose_all, for_each_job
 from launcher.ending import handling_signals
 from launcher.settings import Config, flatten
 from models.errors import RankLost, UserError, is_out_of_memory, out_of_memory
-from parallel.imports import importing_torch
-from parallel.place import given_place
+from parallel.starting.imports import importing_torch
+from parallel.starting.place import given_place
 from parallel.watchdog.alarm import on_rank_lost
 from parallel.watchdog.given import given_guard
 from parallel.watchdog.guard import Guard
@@ -134,7 +134,7 @@ class _Tasks:
     def __call__(self, config: Config) -> int:
         if (place := given_place()) is not None and place.size > 1:
             with importing_torch():
-                from parallel.launch import given_world
+                from parallel.starting.launch import given_world
 
             given_world().ask(["compare", [self.number, _compared(config)]], bool)
             self.number += 1

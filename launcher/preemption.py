@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 
-from parallel.place import slurm_job
+from parallel.starting.place import slurm_job
 
 log = logging.getLogger(__name__)
 

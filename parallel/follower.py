@@ -15,10 +15,11 @@ from typing import Any, NoReturn
 from models.errors import RankLost, UserError, is_out_of_memory, out_of_memory
 from models.families import family_of
 from models.weights.parts import read_model
-from parallel import hardware, survey
+from parallel import hardware
 from parallel.job import Job
-from parallel.own_files import OwnFiles, require_parts
+from parallel.planner import survey
 from parallel.rank import Rank
+from parallel.starting.own_files import OwnFiles, require_parts
 from parallel.step import Step
 from parallel.watchdog.guard import Guard
 from parallel.world import World

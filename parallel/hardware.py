@@ -5,7 +5,7 @@ import gc
 import torch
 
 from models.errors import UserError
-from parallel.place import Place
+from parallel.starting.place import Place
 
 
 def device_type(name: str, kernels: str) -> str:

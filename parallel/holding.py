@@ -13,10 +13,10 @@ from models.offload.kernels import Offloading
 from models.offload.loading import load_weights
 from parallel import hardware, memory
 from parallel.job import Job
-from parallel.place import Place
-from parallel.plan import plan_stage
 from parallel.planner.footprint import Footprint
+from parallel.planner.mappings import plan_stage
 from parallel.rehearsal import rehearse
+from parallel.starting.place import Place
 
 
 class Holding:

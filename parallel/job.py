@@ -7,7 +7,7 @@ from pydantic import TypeAdapter
 
 from models.offload.rules import Rule
 from parallel.mapping import Mapping
-from parallel.room import Room
+from parallel.planner.room import Room
 
 
 class CacheTokens(NamedTuple):

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from models.errors import UserError, is_out_of_memory
-from parallel.place import Place
+from parallel.starting.place import Place
 
 _LIMIT_FILES = {"": "sys/fs/cgroup{}/memory.max", "memory": "sys/fs/cgroup/memory{}/memory.limit_in_bytes"}  # v2, v1
 _CARD_MARGIN, _LEAST_MARGIN = 0.04, 0.01  # of a card, for graphs, fragmentation, and kernels that load later

@@ -6,10 +6,11 @@ from typing import Any
 
 from models.errors import UserError
 from models.families.base import Family
-from parallel import hardware, survey
+from parallel import hardware
 from parallel.job import Job
-from parallel.own_files import require_parts
+from parallel.planner import survey
 from parallel.rank import Rank
+from parallel.starting.own_files import require_parts
 from parallel.step import Choice, Step
 from parallel.world import World
 

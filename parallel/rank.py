@@ -18,8 +18,8 @@ from parallel.holding import Holding
 from parallel.inspector import Inspector
 from parallel.job import Job
 from parallel.links import Links
-from parallel.place import Place
 from parallel.sampler import choose_from
+from parallel.starting.place import Place
 from parallel.step import Choice, Step
 from parallel.stopwatch import Stopwatch
 from parallel.training.trainer import Trainer

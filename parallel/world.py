@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from models.errors import RankLost, UserError
-from parallel.network import choose_interface
-from parallel.place import Place
+from parallel.starting.network import choose_interface
+from parallel.starting.place import Place
 from parallel.watchdog.guard import Guard
 from parallel.watchdog.sentry import name
 

@@ -13,7 +13,7 @@ from models.errors import UserError
 from models.families import family_of
 from models.sources.locate import locate
 from models.weights.parts import read_model
-from parallel.model_files import model_header
+from parallel.starting.model_files import model_header
 from parallel.step import Choice, Draw
 
 _MOST_CACHED = 16384  # tokens; the rest of the memory is the main model's

@@ -16,13 +16,13 @@ from models.families import family_of
 from models.sources.locate import locate
 from models.weights.parts import read_model
 from parallel import hardware
-from parallel.launch import expected_place, open_world
-from parallel.model_files import model_header
 from parallel.pipeline import Pipeline, survey_ranks
-from parallel.place import Place
 from parallel.planner.plans import Plan, Planner, ranked
+from parallel.planner.survey import cluster_of, process_bytes
 from parallel.planner.words import offloading, overrides_for
-from parallel.survey import cluster_of, process_bytes
+from parallel.starting.launch import expected_place, open_world
+from parallel.starting.model_files import model_header
+from parallel.starting.place import Place
 from parallel.world import World
 
 log = logging.getLogger(__name__)

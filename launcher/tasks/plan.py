@@ -26,9 +26,9 @@ from models.sources.remote import header_of
 from parallel import hardware, memory
 from parallel.planner.cluster import Cluster
 from parallel.planner.plans import Plan, Planner, ranked
+from parallel.planner.survey import this_machine
 from parallel.planner.words import offloading, overrides_for, size
 from parallel.request import MappingRequest
-from parallel.survey import this_machine
 
 _MOST_LISTED = 16
 _ONLY_FOR_PLANNING = ("task", "cluster", "sbatch", "report", "mapping")

@@ -20,7 +20,7 @@ from launcher.settings import Config, flatten
 from launcher.tasks.batch import Rows
 from launcher.tasks.running import running
 from models.adapters.peft_folder import CONFIG, WEIGHTS
-from parallel.model_files import model_fingerprint
+from parallel.starting.model_files import model_fingerprint
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,7 @@ from launcher.tasks.running import running
 from launcher.training.folder import Folder
 from launcher.training.hybrid import Hybrid
 from models.errors import RankLost, UserError
-from parallel.model_files import model_fingerprint
+from parallel.starting.model_files import model_fingerprint
 
 T = TypeVar("T")
 

@@ -13,8 +13,8 @@ from models.offload.residency import Item, Part, Residency
 from models.stage import Stage
 from parallel import hardware
 from parallel.job import Job
+from parallel.planner.room import Room
 from parallel.planner.workspace import activation_bytes, logit_bytes
-from parallel.room import Room
 
 _CACHE_SHARE = 8  # once weights are offloaded anyway, the cache gets this part of the memory
 # Kernels and their checks. A card's figure is a guess at CUDA's libraries, Triton's compiler and the pinned slots.

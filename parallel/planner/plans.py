@@ -14,12 +14,12 @@ from models.stage import Stage
 from models.weights.slices import Shard
 from parallel.job import Job
 from parallel.mapping import Mapping
-from parallel.plan import plan_stage, possible_mappings
 from parallel.planner.cluster import Seat
 from parallel.planner.costs import Estimate, estimate
 from parallel.planner.footprint import Footprint
+from parallel.planner.mappings import plan_stage, possible_mappings
+from parallel.planner.room import Room
 from parallel.request import MappingRequest, MemoryRequest
-from parallel.room import Room
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from parallel.place import given_meeting, given_place
+from parallel.starting.place import given_meeting, given_place
 from parallel.watchdog.guard import ROOT, Guard
 
 # How long after one rank the next may start.

@@ -15,8 +15,8 @@ from pathlib import Path
 from launcher.cli import _run_task
 from launcher.config import for_each_job
 from models.weights.packed import Packed
-from parallel.launch import follow_unless_first
 from parallel.rank import Rank
+from parallel.starting.launch import follow_unless_first
 from parallel.verify.judge import Judge
 
 RANK = int(os.environ["RANK"])

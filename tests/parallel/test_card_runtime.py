@@ -14,8 +14,8 @@ from models.kernels.interface import RecordingFailed
 from models.kernels.reference.kernels import ReferenceKernels
 from models.weights.packed import Packed
 from parallel import hardware, memory
-from parallel.place import Place
 from parallel.rehearsal import rehearse
+from parallel.starting.place import Place
 from parallel.world import talking_to
 from tests.zoo import NEW_TOKENS, PROMPT, TEXT
 

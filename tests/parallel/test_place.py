@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from parallel import hardware
-from parallel.place import Place, given_meeting, given_place
+from parallel.starting.place import Place, given_meeting, given_place
 
 STEP = {
     "SLURM_JOB_ID": "7",

@@ -12,7 +12,7 @@ from models.stage import Stage, weight_bytes, weights_of
 from models.weights.parts import read_model
 from models.weights.slices import Shard
 from parallel.mapping import Mapping
-from parallel.plan import balance, plan_stage, possible_mappings
+from parallel.planner.mappings import balance, plan_stage, possible_mappings
 from parallel.request import MappingRequest
 from tests import tiny
 from tests.editing import Editable

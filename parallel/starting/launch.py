@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from models.errors import UserError
 from parallel.follower import follow
-from parallel.place import Place, given_place
+from parallel.starting.place import Place, given_place
 from parallel.watchdog.given import SAME_HOST_S, given_guard
 from parallel.watchdog.guard import FOR_RANK_0, Guard, start_helper
 from parallel.watchdog.wire import Meeting
@@ -79,7 +79,7 @@ def _local_world(size: int) -> Iterator[World]:
     options = {"stdin": subprocess.PIPE, "start_new_session": True, "env": {"GGUFRUN_MEETING": meeting.token}}
     folder = tempfile.mkdtemp(prefix="ggufrun-")
     arguments = "agent", folder, str(size - 1), str(os.getpid())
-    agent = start_helper("parallel.local_ranks", *arguments, blocked=FOR_RANK_0, **options)
+    agent = start_helper("parallel.starting.local_ranks", *arguments, blocked=FOR_RANK_0, **options)
     try:
         told = f"{guard.name()} has lost torchrun's agent, process {agent.pid}: it was killed or is frozen."
         guard.watch(agent, lambda: guard.fail(1, told))

@@ -18,7 +18,7 @@ from models.weights.fingerprint import fingerprint
 from models.weights.header import Header, mapped, parse_header, read_header
 from models.weights.parts import join_parts, part_paths
 from parallel.mapping import Mapping
-from parallel.plan import plan_stage
+from parallel.planner.mappings import plan_stage
 
 
 @dataclass(frozen=True)

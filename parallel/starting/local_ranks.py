@@ -15,8 +15,8 @@ from contextlib import suppress
 
 import psutil
 
-from parallel.imports import importing_torch
-from parallel.place import Place, given_place
+from parallel.starting.imports import importing_torch
+from parallel.starting.place import Place, given_place
 from parallel.watchdog.guard import Guard
 from parallel.watchdog.wire import Meeting
 
@@ -37,7 +37,7 @@ def agent(folder: str, count: str, rank_0: str) -> int:
     # By default it appends to that file every 5 seconds, and ends the ranks once the disk is full.
     options += [f"--rdzv-conf=store_type=file,keep_alive_interval={_YEAR_S}"]
     with suppress(ChildFailedError):
-        torchrun.run(torchrun.parse_args([*options, "-m", "parallel.local_ranks", "follower", folder]))
+        torchrun.run(torchrun.parse_args([*options, "-m", "parallel.starting.local_ranks", "follower", folder]))
     if os.getppid() != int(rank_0):  # which was killed
         shutil.rmtree(folder, ignore_errors=True)
     return 0

@@ -8,10 +8,10 @@ from models.sources.locate import locate
 from models.weights.fingerprint import fingerprint
 from models.weights.header import Header
 from models.weights.parts import read_model, read_parts
-from parallel.place import given_place
+from parallel.starting.place import given_place
 
 if TYPE_CHECKING:
-    from parallel.own_files import OwnFiles
+    from parallel.starting.own_files import OwnFiles
     from parallel.world import World
 
 
@@ -31,8 +31,8 @@ def _spread() -> bool:
 
 def _gather(spec: str) -> tuple["OwnFiles", list[str]]:
     """Check that the ranks have the same model, and give each the headers that it lacks. Gives the fingerprints too."""
-    from parallel.launch import given_world  # which imports torch
-    from parallel.own_files import OwnFiles
+    from parallel.starting.launch import given_world  # which imports torch
+    from parallel.starting.own_files import OwnFiles
 
     world, files = given_world(), OwnFiles.at(spec)
     inventories = world.ask(["inventory", [spec, files.directions()]], files.inventory)
