@@ -119,6 +119,8 @@ def _register() -> None:
     for key in ("max_tokens", "temperature"):
         schema.sampling[key] = f"${{by_task:${{task}},{key}}}"
     ConfigStore.instance().store(name="schema", node=schema)
+    # --help copies the store for every group that it lists, which takes over a second. Readers get copies anyway.
+    ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
 
     def shown(value: object) -> str:
         return value if isinstance(value, str) else json.dumps(value)
