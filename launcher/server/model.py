@@ -25,6 +25,7 @@ from launcher.text.tokenizer import TooLong
 from models.errors import UserError
 
 _COMPLETION_TOKENS = 16  # OpenAI's default
+MOST_ALTERNATIVES = 1 << 22  # that one request may collect, at about 100 bytes each
 _OUR_VARIABLES = {"messages", "tools", "add_generation_prompt", "bos_token", "eos_token"}
 
 
@@ -119,6 +120,11 @@ class Model:
         self, request: Generating, name: str, prompts: list[list[int]], **options: Any
     ) -> list[Generation]:
         sampling, adapter = self._sampling(request), self._adapters[name]
+        echoed = sum(map(len, prompts)) if options.get("score_prompt") else 0
+        tokens = request.n * (echoed + len(prompts) * min(sampling.max_tokens, self._runtime.context))
+        if tokens * (options["top_logprobs"] or 0) > MOST_ALTERNATIVES:
+            message = f"The request could collect more than {MOST_ALTERNATIVES} alternative tokens."
+            raise ApiError(400, f"{message} Lower n, max_tokens or the number of log-probabilities.", "max_tokens")
         seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         try:
             return [

@@ -50,6 +50,10 @@ def _plan(config: Config) -> int:
         cluster = this_machine(device, config.threads, config.mapping.fewest_ranks)
     else:
         cluster, _ = read_document("cluster", config.cluster, Cluster)
+        if config.device not in ("auto", cluster.device):
+            raise UserError(
+                f"device={config.device} does not match the cluster, which runs on {cluster.device}. Leave it out."
+            )
     process = memory.rss()
     planner = Planner(job_for(config, family, cluster.device, check_adapters(config.lora, family)[1]), family)
     seats = cluster.seats(_world_size(config.mapping, cluster), config.memory, process)

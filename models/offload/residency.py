@@ -82,9 +82,10 @@ class Residency:
                 parts += [(experts, Part.SHARED_EXPERTS), (experts.router, Part.ROUTER)]
                 parts.append((experts.routed, Part.ROUTED_EXPERTS))
             labels |= {weight: (part, layer) for module, part in parts for weight in weights_of(module)}
-        ends = [] if stage.head is None else [*weights_of(stage.blocks[-1].feed_forward), *weights_of(stage.head)]
+        head = set() if stage.head is None else set(weights_of(stage.head))
+        ends = head and head.union(weights_of(stage.blocks[-1].feed_forward))
         # The head comes last, also where it is the embedding's table.
-        weights = sorted(weights_of(stage), key=lambda weight: weight in ends[-2:] and weight not in labels)
+        weights = sorted(weights_of(stage), key=head.__contains__)
         items, no_wish = [], Wish()
         for weight in weights:
             if isinstance(weight, Matrix) and (nbytes := weight.slice.nbytes):

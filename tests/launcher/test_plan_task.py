@@ -109,3 +109,8 @@ def test_the_budget_that_a_refusal_names_does_for_every_rank(plan, zoo):
 @pytest.mark.parametrize(("name", "gib"), [("a100", 78), ("NVIDIA A100-SXM4-40GB", 39), ("V100 32 GB", 31)])
 def test_a_size_in_the_name_of_a_card_counts(name, gib):
     assert Card.model_validate(name).memory == gib * GIB
+
+
+def test_a_device_that_the_cluster_lacks_is_refused(ggufrun, zoo):
+    done = ggufrun("task=plan", f"model={zoo.get('llama').path}", "cluster=1x4090", "device=cpu")
+    done.assert_refused("does not match the cluster")

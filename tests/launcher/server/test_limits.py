@@ -210,3 +210,11 @@ def test_a_request_chooses_its_adapter(zoo, tmp_path):
             server.post(TEXTS, model="onw", prompt=TEXT)
         with pytest.raises(openai.BadRequestError, match="no tool calls"):
             server.post(CHAT, model="one", **HELLO, tools=[TOOL])
+
+
+def test_alternative_tokens_are_limited_over_the_whole_request(server, monkeypatch):
+    monkeypatch.setattr("launcher.server.model.MOST_ALTERNATIVES", 2 * 3 * 5)
+    request = {"model": "any", "prompt": PROMPT, "n": 2, "max_tokens": 3, "logprobs": 5}
+    assert len(server.client.completions.create(**request).choices) == 2
+    with pytest.raises(openai.BadRequestError, match="alternative tokens"):
+        server.client.completions.create(**request, echo=True)
