@@ -23,6 +23,8 @@ from models.weights.packed import Packed
 
 PROMPT, NEW = 1024, 24  # tokens
 STREAMED = {"placement": "stream_everything", "memory": {"weights": "200MiB"}}
+# The head is left to the plan, which computes it on the host: for one token, its copy has no work to hide behind.
+LAYERS_STREAMED = STREAMED | {"placement": [{"match": {"class": "Block"}, "resident": False}]}
 
 
 class SlowStream(CopyStream):
@@ -70,18 +72,18 @@ def main() -> None:
 
         resident, streaming = load(), load(**STREAMED)
         with mock.patch("models.offload.loading.copy_stream", lambda _: SlowStream()):
-            slow = load(**STREAMED)
+            slow = load(**LAYERS_STREAMED)
         rules = [{"match": {"class": "Matrix"}, "generate_device": "device"}]
         half = {"placement": rules, "memory": {"weights": given.model.stat().st_size // 2}}
         offloaded, by_default = load(**half), load(memory=half["memory"])
         with mock.patch("parallel.holding.Offloading", Naive):
             naive = load(**half)
 
-        ratios = []
+        ratios, copied = [], timed(slow, "prefill", 1)[1]
         for _ in range(given.rounds):
             compute = timed(resident, "prefill", 1)[0]
             seconds, streamed = timed(streaming, "prefill", 1)
-            SlowStream.rate = streamed / compute
+            SlowStream.rate = copied / compute
             slowed, copied = timed(slow, "prefill", 1)
             whole, some, on_host = (timed(engine, "decode", NEW)[0] for engine in (resident, offloaded, by_default))
             overlap = slowed / max(compute, copied / SlowStream.rate)
@@ -91,7 +93,7 @@ def main() -> None:
 
     speed, overlap, gain, kept, kept_on_host = map(statistics.median, zip(*ratios, strict=True))
     print(f"prefill, everything streamed: {speed:.2f}x the resident speed, with {streamed >> 20} MiB copied")
-    print(f"prefill, copies as slow as the compute: {overlap:.2f}x the time of the larger")
+    print(f"prefill, every layer streamed as slowly as it computes: {overlap:.2f}x the time of the larger")
     print(f"decode, half streamed: {gain:.1f}x as fast as dequantizing at each use, {kept:.2f}x the resident speed")
     print(f"decode, half computed on the host: {kept_on_host:.2f}x the resident speed")
 

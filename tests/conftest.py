@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -6,6 +7,7 @@ import sys
 # Before torch loads: test processes run side by side, and spinning thread pools would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+gc.set_threshold(100_000)  # by default, it would walk all of torch and transformers again and again
 
 import pytest
 import torch

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from models.offload.copies import CopyStream
-from models.offload.schedule import Piece, loads_of
+from models.offload.schedule import Piece, aligned, loads_of
 from models.offload.source import Source
 
 Load = dict[Source, Piece]
@@ -65,11 +65,11 @@ class Streamer:
                 self._slots.reverse()
             current, other = self._slots
             self._fill(current, self._loads[index])
-            current.wait()
             if (following := next(filter(_is_wanted, self._loads[index + 1 :]), None)) is not None:
                 self._fill(other, following)
             elif index > 0:  # the next pass is most likely like this one
                 self._fill(other, self._loads[0], this_pass=False)
+            current.wait()
             yield piece, current.view(source)
 
     def close(self) -> None:
@@ -102,11 +102,19 @@ def _is_wanted(load: Load) -> bool:
 
 
 def _schedule(slot_bytes: int, sources: tuple[Source, ...]) -> tuple[list[Load], dict[Source, list[int]]]:
-    loads, places = loads_of(sources, slot_bytes), defaultdict(list)
+    loads, places = loads_of(sources, _even_size(slot_bytes, sources)), defaultdict(list)
     for index, load in enumerate(loads):
         for source in load:
             places[source].append(index)
     return loads, places
+
+
+def _even_size(slot_bytes: int, sources: tuple[Source, ...]) -> int:
+    """A short last load would hide little of the next pass's first. The model's end is not part of every pass."""
+    if not (total := sum(source.item.nbytes for source in sources if not source.item.at_end)):
+        return slot_bytes
+    slack = slot_bytes // 64 + max(source.sizes[2] for source in sources)  # a load ends on a whole row
+    return min(slot_bytes, aligned(total // -(-total // slot_bytes) + slack))
 
 
 def _runs(numbers: list[int]) -> Iterator[slice]:
