@@ -7,6 +7,7 @@ import argparse
 import random
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -30,7 +31,17 @@ LAYERS_STREAMED = STREAMED | {"placement": [{"match": {"class": "Block"}, "resid
 class SlowStream(CopyStream):
     """A link of `rate` bytes a second. Like a card's, it takes no core while it waits."""
 
-    rate = float("inf")
+    rate, waited = float("inf"), 0.0
+
+    def start(self, copies: Copies) -> Callable[[], object]:
+        wait = super().start(copies)
+
+        def timed_wait() -> None:
+            start = time.perf_counter()
+            wait()
+            SlowStream.waited += time.perf_counter() - start
+
+        return timed_wait
 
     def _copy(self, copies: Copies) -> None:
         end = time.perf_counter() + sum(destination.numel() for destination, _ in copies) / self.rate
@@ -83,9 +94,10 @@ def main() -> None:
         for _ in range(given.rounds):
             compute = timed(resident, "prefill", 1)[0]
             seconds, streamed = timed(streaming, "prefill", 1)
-            SlowStream.rate = copied / compute
+            SlowStream.rate, SlowStream.waited = copied / compute, 0.0
             slowed, copied = timed(slow, "prefill", 1)
             whole, some, on_host = (timed(engine, "decode", NEW)[0] for engine in (resident, offloaded, by_default))
+            print(f"compute {compute:.2f} s; with slow copies {slowed:.2f} s, of which {SlowStream.waited:.2f} waiting")
             overlap = slowed / max(compute, copied / SlowStream.rate)
             ratios.append(
                 (compute / seconds, overlap, timed(naive, "decode", 3)[0] / some, whole / some, whole / on_host)

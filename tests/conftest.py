@@ -7,7 +7,6 @@ import sys
 # Before torch loads: test processes run side by side, and spinning thread pools would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-gc.set_threshold(100_000)  # by default, it would walk all of torch and transformers again and again
 
 import pytest
 import torch
@@ -15,6 +14,8 @@ import torch
 from launcher import cli
 from tests.running import Finished
 from tests.zoo import Zoo
+
+gc.set_threshold(100_000)  # by default, it would walk all of torch and transformers again and again
 
 # A shell starts a background job with Ctrl-C ignored, and the jobs that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
