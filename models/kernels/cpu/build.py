@@ -62,7 +62,8 @@ def build(target: Path, instruction_sets: Sequence[InstructionSet]) -> None:
             return output
 
         objects = pool.map(compile_operations, instruction_sets)
-        common = [f'-DSOURCE_HASH="{source_hash()}"', str(SOURCES / "tape.c"), str(SOURCES / "detect.c")]
+        common = [str(path) for path in sorted(SOURCES.glob("*.c")) if path.name != "operations.c"]
+        common.append(f'-DSOURCE_HASH="{source_hash()}"')
         _compile([*openmp, *common, *objects, "-shared", "-lm", "-o", f"{folder}/library"])
         Path(folder, "library").replace(target)  # a process that has the old one loaded keeps it
 
