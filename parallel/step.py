@@ -2,8 +2,9 @@
 
 import base64
 import zlib
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from models.batch import Chunk
@@ -47,6 +48,7 @@ class Step:
     chunks: list[Chunk]
     rows: list[int]  # the tokens, counted through all chunks, that need logits
     wanted: list[int | Draw]  # for each of them; a number is short for `Draw(given=number)`
+    seats: list[int] = field(default_factory=list)  # for each chunk, a small number that its sequence keeps as it runs
 
     @property
     def n_tokens(self) -> int:
@@ -60,3 +62,37 @@ class Step:
     def from_json(cls, data: Any) -> Self:
         chunks, rows, wanted = data
         return cls([Chunk(*chunk) for chunk in chunks], rows, [w if isinstance(w, int) else Draw(*w) for w in wanted])
+
+
+class StepCodec:
+    """One end of a replica's stream of steps. Both ends remember each seat's pages, so only new ones travel."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, Sequence[int]] = {}
+
+    def encode(self, step: Step) -> Any:
+        chunks, tables = [], self._tables
+        for chunk, seat in zip(step.chunks, step.seats, strict=True):
+            pages, known = chunk.pages, tables.get(seat, ())
+            if pages == known:
+                chunks.append((seat, chunk.tokens, chunk.position, chunk.adapter))
+            else:
+                tables[seat], kept = pages, len(known) if pages[: len(known)] == known else 0
+                chunks.append((seat, chunk.tokens, chunk.position, chunk.adapter, kept, *pages[kept:]))
+        kinds: dict[tuple[Any, ...], int] = {}  # most draws differ only in their key
+        wanted = [w if isinstance(w, int) else (w.key, kinds.setdefault(w[1:], len(kinds))) for w in step.wanted]
+        return [chunks, step.rows, wanted, list(kinds)]
+
+    def decode(self, data: Any) -> Step:
+        chunks, rows, wanted, kinds = data
+        step, tables = (
+            Step([], rows, [w if isinstance(w, int) else Draw(w[0], *kinds[w[1]]) for w in wanted]),
+            self._tables,
+        )
+        for seat, tokens, position, adapter, *change in chunks:
+            if change:
+                kept, *new = change
+                tables[seat] = array("i", tables[seat][:kept] if kept else ()) + array("i", new)
+            step.chunks.append(Chunk(tokens, position, tables[seat], adapter))
+            step.seats.append(seat)
+        return step
