@@ -5,11 +5,11 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from launcher.rows.prompts import Prompt, prompts_from
 from launcher.settings import DEFAULT_MODEL, Config, Sampling, validate
+from models.disk import user_path
 from models.errors import UserError
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ class Engine:
         """Write the adapter as a PEFT folder that also holds adapter.gguf."""
         from launcher.training.folder import make_folder, writing
 
-        hybrid, path = self._training(), Path(folder).expanduser()
+        hybrid, path = self._training(), user_path(folder)
         make_folder(path, overwrite)
         with writing(path):
             hybrid.save(path)

@@ -6,6 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from models.disk import user_path
 from models.errors import UserError
 
 _run_file = cache(runpy.run_path)
@@ -14,14 +15,15 @@ _run_file = cache(runpy.run_path)
 def anchored(spec: str, folder: Path) -> str:
     """`spec` with its file, if it names one, found from `folder`, so that it means the same to every rank."""
     source, _, name = spec.rpartition(":")
-    return f"{(folder / source).absolute()}:{name}" if source.endswith(".py") else spec
+    return f"{(folder / user_path(source)).absolute()}:{name}" if source.endswith(".py") else spec
 
 
 def load_object(spec: str, key: str) -> Any:
     """`spec` is path/to/file.py:Name, or package.module.Name. `key` says where the user wrote it."""
     source, _, name = spec.rpartition(":" if ":" in spec else ".")
     try:
-        return (_run_file(source) if source.endswith(".py") else vars(importlib.import_module(source)))[name]
+        is_file = source.endswith(".py")
+        return (_run_file(str(user_path(source))) if is_file else vars(importlib.import_module(source)))[name]
     except Exception as error:  # importing runs the user's code
         raise UserError(
             f"Cannot load {spec}, which {key} names: {type(error).__name__}: {error}. "

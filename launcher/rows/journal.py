@@ -11,6 +11,7 @@ from typing import Any, BinaryIO
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from models.disk import write_whole
 from models.errors import UserError
 
 VERSION = 1
@@ -71,23 +72,8 @@ class Journal:
                 self.path.unlink()
 
     def rewrite(self, run: Run, rows: dict[int, dict[str, Any]]) -> None:
-        """Whenever this is cut short, either the old file or the new one is there, whole."""
         self.close()
-        fresh = self.path.with_name(f"{self.path.name}.new")
-        try:
-            with fresh.open("wb") as file:
-                file.writelines(map(_line, (run.model_dump(), *rows.items())))
-                file.flush()
-                os.fsync(file.fileno())
-            fresh.replace(self.path)
-        finally:
-            fresh.unlink(missing_ok=True)
-        with suppress(OSError):  # not every file system can sync a folder
-            folder = os.open(self.path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        write_whole(self.path, map(_line, (run.model_dump(), *rows.items())))
         self._file, self.entries = self.path.open("ab"), len(rows)
 
     def add(self, index: int, row: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import TypeAdapter, ValidationError
 
+from models.disk import user_path
 from models.errors import UserError
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ def read_document(key: str, value: Any, kind: type[T]) -> tuple[T, Path]:
 
 def _find(key: str, value: str) -> Path:
     presets = {path.stem: path for path in sorted((CONF / key).glob("*.yaml"))}
-    path = Path(os.path.expanduser(value))  # noqa: PTH111 (Path's raises on an unknown user)
+    path = user_path(value)
     if os.path.isfile(path):  # noqa: PTH113 (Path's raises on a long name)
         return path
     if (name := value.removeprefix(f"conf/{key}/").removesuffix(".yaml").lower()) not in presets:

@@ -1,8 +1,6 @@
 """The files that a run names. They are checked before the model loads, and never replaced unasked."""
 
-import fcntl
 import json
-import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -12,9 +10,8 @@ from typing import Any, TextIO
 
 from launcher.rows.journal import Journal, journal_path
 from launcher.settings import Config
+from models.disk import lock, user_path
 from models.errors import UserError
-
-log = logging.getLogger(__name__)
 
 TRACE_START = '{"otherData": {"ggufrun_trace": '
 _LARGEST_REPORT = 1 << 24  # bytes
@@ -27,7 +24,7 @@ class Paths:
         owners: dict[str, str] = {}
         for key in ("model", "input", "output", "report", "trace", "sbatch"):
             if text := getattr(config, key):
-                named[key] = path = Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
+                named[key] = path = user_path(text)
                 with _using(key, path):
                     if not path.is_char_device() and (other := owners.setdefault(os.path.realpath(path), key)) != key:
                         raise UserError(f"{other}= and {key}= are the same file, {path}. Name another.")
@@ -81,7 +78,7 @@ class Paths:
         with self.using("output"):
             is_new, file = not os.path.lexists(path), path.open("a+", encoding="utf-8")
         try:
-            _lock(path, file)
+            lock(file, f"Another job is writing output={path}. Wait for it to end, or name another file.")
             if is_new:  # whoever deletes an output means to start afresh
                 Journal(path).discard()
             try:
@@ -104,15 +101,6 @@ class Paths:
         if self.sbatch is not None:
             with self.using("sbatch"):
                 self.sbatch.write_text(text, encoding="utf-8")
-
-
-def _lock(path: Path, file: TextIO) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise UserError(f"Another job is writing output={path}. Wait for it to end, or name another file.") from None
-    except OSError as error:  # such as Lustre mounted without flock
-        log.warning("Cannot lock output=%s (%s). See that no other job writes it.", path, error.strerror)
 
 
 def _is_lasting(path: Path) -> bool:

@@ -1,17 +1,17 @@
 """A run's folder: the result, the log of its steps, and the checkpoint from which the same command carries on."""
 
-import fcntl
 import json
 import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from launcher.training.hybrid import GGUF_NAME, Hybrid
 from models.adapters.peft_folder import CONFIG, WEIGHTS
+from models.disk import lock
 from models.errors import UserError
 from parallel.training import checkpoint
 
@@ -42,20 +42,15 @@ class Folder:
 
     def __init__(self, path: Path, identity: dict[str, Any], overwrite: bool) -> None:
         self.path, self._identity, self._checkpoint = path, identity, path / CHECKPOINT
-        self._notes = self._earlier(overwrite)
         self._saved_steps = 0
-        make_folder(path, overwrite or self._notes is not None)
-        with writing(path):
+        with writing(path), ExitStack() as stack:
+            self._notes = self._earlier(overwrite)
+            make_folder(path, overwrite or self._notes is not None)
             if (path / LOG).exists() and not (overwrite or self._notes or _is_ours(path / LOG)):
                 raise UserError(f"{path} already has {LOG}. Name another folder, or pass overwrite=true.")
-            self._log = (path / LOG).open("ab")
-        try:
-            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise UserError(f"Another run is training into {path}. Wait for it, or name another folder.") from None
-        except OSError:  # some cluster file systems have no locks
-            pass
+            self._log = stack.enter_context((path / LOG).open("ab"))
+            lock(self._log, f"Another run is training into {path}. Wait for it, or name another folder.")
+            stack.pop_all()
 
     def _earlier(self, overwrite: bool) -> dict[str, Any] | None:
         if not self._checkpoint.exists():

@@ -18,8 +18,8 @@ from launcher.training.batching import deal
 from launcher.training.examples import Encoder
 from launcher.training.layout import lay_out
 from models.adapters import gguf_file, peft_folder
+from models.disk import commit
 from models.errors import UserError
-from parallel.training.checkpoint import commit
 from parallel.training.messages import Example, Objective, unflatten
 
 log = logging.getLogger(__name__)

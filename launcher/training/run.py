@@ -2,12 +2,10 @@
 
 import hashlib
 import json
-import os
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, TypeVar
 
 from launcher import preemption
@@ -20,6 +18,7 @@ from launcher.tasks.paths import Paths
 from launcher.tasks.running import running
 from launcher.training.folder import Folder
 from launcher.training.hybrid import Hybrid
+from models.disk import user_path
 from models.errors import RankLost, UserError
 from parallel.starting.model_files import model_fingerprint
 
@@ -51,7 +50,7 @@ class Run:
             raise UserError(broken.error)
         if not self.rows:
             raise UserError(f"input={config.input} has no rows to train on. Give at least one.")
-        self._output = Path(os.path.expanduser(config.output))  # noqa: PTH111 (Path's raises on an unknown user)
+        self._output = user_path(config.output)
         kept = {key: value for key, value in asdict(config.finetune).items() if key not in _MAY_CHANGE}
         self._identity = {
             "task": config.task,

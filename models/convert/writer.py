@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from models.convert import STAGING_PREFIX, checked_quant
 from models.convert.model import open_model
 from models.convert.tensors import Tensor, plan_tensors
 from models.convert.tokenizer import tokenizer_keys
+from models.disk import commit
 from models.errors import UserError
 
 _F16_MAX = 65504.0
@@ -25,10 +27,13 @@ _F16_MAX = 65504.0
 _LARGEST = {QuantType.F16: _F16_MAX, QuantType.Q8_0: _F16_MAX * 127, QuantType.Q4_0: _F16_MAX * 8}
 
 
-def convert(folder: Path, output: Path, quant: str, with_weights: bool = True) -> None:
+def convert(
+    folder: Path, output: Path, quant: str, with_weights: bool = True, last_check: Callable[[], None] = lambda: None
+) -> None:
     """Turns a Hugging Face safetensors folder into a GGUF file. `output` appears, or is replaced, only when whole.
 
-    Without weights it has the same header and size, and a hole in place of the data.
+    Without weights it has the same header and size, and a hole in place of the data. `last_check` may raise, to leave
+    `output` as it is.
     """
     quant = checked_quant(quant)
     model = open_model(folder)
@@ -51,7 +56,8 @@ def convert(folder: Path, output: Path, quant: str, with_weights: bool = True) -
             else:
                 sizes = partial.stat().st_size, *(_nbytes(tensor, types[tensor.name]) for tensor in tensors)
                 os.truncate(partial, sum(size + -size % gguf.GGUF_DEFAULT_ALIGNMENT for size in sizes))
-            partial.replace(output)
+            last_check()
+            commit(partial, output)
     except OSError as error:
         size = tqdm.format_sizeof(sum(_nbytes(tensor, types[tensor.name]) for tensor in tensors), "B")
         raise UserError(
@@ -108,8 +114,6 @@ def _append_data(path: Path, folder: Path, tensors: list[Tensor], types: dict[st
                 _check_range(folder, tensor.name, piece, types[tensor.name])
                 bar.update(file.write(gguf.quantize(piece.contiguous().numpy(), types[tensor.name]).data))
             align()
-        file.flush()
-        os.fsync(file.fileno())  # or a crash could leave the new name on a file with holes
 
 
 def _check_range(folder: Path, name: str, piece: torch.Tensor, kind: QuantType) -> None:

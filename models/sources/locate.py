@@ -1,12 +1,12 @@
 """From the value of `model=` to files on this host. Any number of ranks may ask at once."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from models.convert import checked_quant
+from models.disk import user_path
 from models.errors import UserError
 from models.sources import folder, hub
 from models.sources.names import has_safetensors
@@ -50,7 +50,7 @@ def repo_and_tag(spec: str) -> tuple[str, str | None]:
 def _local(spec: str, any_part: bool = False) -> Iterator[Path]:
     if not spec:
         raise UserError("model= is empty. Give a GGUF file, a folder or hf:org/repo.")
-    path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = user_path(spec).absolute()
     try:
         if any_part and not path.exists():  # a host may hold only the parts that it loads from
             path = next(filter(Path.exists, map(path.with_name, part_names(path.name))), path)

@@ -1,7 +1,6 @@
 """A run's state in one safetensors file, which says nothing of the mapping."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import Tensor
 
+from models.disk import write_whole
 from models.errors import UserError
 
 VERSION = 1
@@ -18,19 +18,7 @@ _KEY = "ggufrun.checkpoint"
 
 
 def write(path: Path, state: Tensor, notes: dict[str, Any]) -> None:
-    """`path` is the old checkpoint or the new one, whenever the process or the machine stops."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        partial.write_bytes(save({"state": state}, {_KEY: json.dumps({"version": VERSION, **notes})}))
-        commit(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)  # or it would keep a full disk full
-
-
-def commit(partial: Path, path: Path) -> None:
-    with partial.open("rb") as file:
-        os.fsync(file.fileno())
-    partial.replace(path)
+    write_whole(path, [save({"state": state}, {_KEY: json.dumps({"version": VERSION, **notes})})])
 
 
 def read_notes(path: Path) -> dict[str, Any]:

@@ -18,14 +18,15 @@ from tests.running import run, write_rows
 KILLED_WHILE_SAVING = """
 import os, signal
 from launcher import cli
+from models import disk
 from parallel.training import checkpoint
 
-def commit(partial, path, commit=checkpoint.commit):
-    if checkpoint.read_notes(partial)["steps"] == 6:
+def commit(partial, path, commit=disk.commit):
+    if path.name == "checkpoint.safetensors" and checkpoint.read_notes(partial)["steps"] == 6:
         os.kill(os.getpid(), signal.SIGKILL)
     commit(partial, path)
 
-checkpoint.commit = commit
+disk.commit = commit
 cli.main()
 """
 REWARDS = """
@@ -151,12 +152,14 @@ def test_rollouts_raise_the_reward_and_resume_with_the_same_samples(ggufrun, rol
     assert curve(logged("halves")) == pytest.approx(curve(rows[:4]), rel=1e-4)
 
 
-def test_a_reward_that_fails_is_named_and_loses_no_step(ggufrun, rollout, tmp_path):
+def test_a_reward_that_fails_is_named_and_loses_no_step(ggufrun, rollout, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
     ggufrun(*rollout, "output=out").assert_refused("rollout.reward=")
     done = ggufrun(*rollout, "output=out", "finetune.steps=5", "rollout.reward=rewards.py:fails_late")
     assert done.status == 2 and "ZeroDivisionError" in done.err and "Traceback" not in done.err
     assert "(line 10 of " in done.err
-    ggufrun(*rollout, "output=other", "rollout.reward=rewards.py:forgets").assert_refused("it gave None")
+    ggufrun(*rollout, "output=other", "rollout.reward=~/rewards.py:forgets").assert_refused("it gave None")
+    ggufrun(*rollout, f"output={'o' * 300}", "rollout.reward=rewards.py:forgets").assert_refused("Cannot write")
     assert checkpoint.read_notes(tmp_path / "out/checkpoint.safetensors")["steps"] == len(done.rows) == 1
 
 
