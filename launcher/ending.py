@@ -5,7 +5,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from launcher import preemption
@@ -48,3 +48,28 @@ def _free_main_thread(signals: socket.socket) -> None:
                 time.sleep(_STUCK_S)
                 if ends_the_run(number) and Guard.current is not None:
                     Guard.current.interrupt(128 + number)
+
+
+@contextmanager
+def on_signal(number: signal.Signals, action: Callable[[], None]) -> Iterator[None]:
+    """`action` should only set a flag: a step that is cut short leaves the ranks out of step."""
+    before = signal.signal(number, lambda *_: action())
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
+
+
+@contextmanager
+def held_interrupt() -> Iterator[Callable[[], bool]]:
+    """Gives a way to ask whether Ctrl-C was pressed. A second one does not wait to be asked for."""
+    pressed = False
+
+    def press() -> None:
+        nonlocal pressed
+        if pressed:
+            raise KeyboardInterrupt
+        pressed = True
+
+    with on_signal(signal.SIGINT, press):
+        yield lambda: pressed

@@ -1,7 +1,6 @@
 """The model behind the routes: it turns a request into generations. Any thread may do so."""
 
 import re
-import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -125,7 +124,7 @@ class Model:
         if tokens * (options["top_logprobs"] or 0) > MOST_ALTERNATIVES:
             message = f"The request could collect more than {MOST_ALTERNATIVES} alternative tokens."
             raise ApiError(400, f"{message} Lower n, max_tokens or the number of log-probabilities.", "max_tokens")
-        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        seed = sampling.pick_seed()
         try:
             return [
                 self._runtime.generation(None, ids, sampling, derive(seed, row, sample, 0), adapter=adapter, **options)

@@ -7,6 +7,7 @@ from launcher.settings.engine import Limits, Sampling
 from launcher.settings.keys import key, one_of
 from launcher.settings.server import Server
 from launcher.settings.training import Finetune, Rollout
+from models.errors import UserError
 from parallel.request import MappingRequest, MemoryRequest
 
 DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
@@ -46,4 +47,10 @@ class Config:
     finetune: Finetune = field(default_factory=Finetune)
     rollout: Rollout = field(default_factory=Rollout)
     convert: Conversion = field(default_factory=Conversion)
-    metadata: dict[str, Any] = field(default_factory=dict, metadata={"description": "GGUF keys to override"})
+    metadata: dict[str, Any] = key({}, "GGUF keys to override")
+
+    def refuse(self, *keys: str) -> None:
+        """Those that the task would otherwise ignore."""
+        for name in keys:
+            if getattr(self, name) is not None:
+                raise UserError(f"task={self.task} has no use for {name}=. Leave out {name}=, or name another task.")

@@ -1,11 +1,12 @@
 """The groups `sampling` and `engine`."""
 
-from dataclasses import dataclass, field
+import secrets
+from dataclasses import dataclass
 from typing import Any
 
 from pydantic import field_validator
 
-from launcher.settings.keys import key
+from launcher.settings.keys import key, one_of
 from models.errors import UserError
 
 
@@ -17,14 +18,12 @@ class Sampling:
     top_p: float = key(1.0, "keep the likeliest tokens that add up to this", gt=0, le=1)
     min_p: float = key(0.0, "drop tokens less likely than this share of the best", ge=0, le=1)
     seed: int | None = key(None, "null takes a new one for each run")
-    stop: list[str] = field(default_factory=list, metadata={"description": "texts that end a generation"})
+    stop: list[str] = key([], "texts that end a generation")
     ignore_eos: bool = key(False, "carry on past an end token")
     presence_penalty: float = key(0.0, "taken from the logit of each token already generated", ge=-2, le=2)
     frequency_penalty: float = key(0.0, "the same, for each time that it was generated", ge=-2, le=2)
     repetition_penalty: float = key(1.0, "shrinks the logits of tokens in the prompt or the answer", ge=0.01, le=100)
-    logit_bias: dict[int, float] = field(
-        default_factory=dict, metadata={"description": "added to the logits of token ids, from -100 to 100"}
-    )
+    logit_bias: dict[int, float] = key({}, "added to the logits of token ids, from -100 to 100")
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -38,6 +37,10 @@ class Sampling:
             if not -100 <= bias <= 100:
                 raise UserError(f"sampling.logit_bias gives token {token} a bias of {bias}. Use -100 to 100.")
 
+    def pick_seed(self) -> int:
+        """The user's, or else a new one for each call."""
+        return secrets.randbits(63) if self.seed is None else self.seed
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -45,7 +48,7 @@ class Limits:
     max_seqs: int = key(32, "sequences at once", ge=1, le=4096)
     context: int | None = key(None, "tokens a sequence; null is the model's, if the cache holds it", ge=2, le=1 << 30)
     cache_tokens: int | None = key(None, "size of the cache; null is max_seqs x context, if memory allows", ge=2)
-    cache_type: str = key("auto", "auto follows dtype; int8 holds nearly twice the tokens", pattern="^(auto|int8)$")
+    cache_type: str = one_of("auto", "int8", description="auto follows dtype; int8 holds nearly twice the tokens")
     prefix_cache: bool = key(True, "do not compute again what an earlier prompt began with")
     draft: str | None = key(None, "speculate: ngram, or a small model with the same vocabulary", min_length=1)
     draft_tokens: int = key(15, "the most tokens that a sequence drafts for a step", ge=1, le=63)

@@ -1,6 +1,6 @@
 """The groups `finetune` and `rollout`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from launcher.settings.keys import key, one_of
 
@@ -9,9 +9,7 @@ from launcher.settings.keys import key, one_of
 class Finetune:
     rank: int = key(8, "of a new adapter", ge=1, le=1024)
     alpha: float = key(16.0, "its products are scaled by alpha / rank", gt=0, le=1e6)
-    targets: list[str] = field(
-        default_factory=list, metadata={"description": "weights to adapt, such as [attn_q,attn_v]; [] is all"}
-    )
+    targets: list[str] = key([], "weights to adapt, such as [attn_q,attn_v]; [] is all")
     learning_rate: float = key(2e-4, "AdamW's, at its peak", gt=0, le=1)
     schedule: str = one_of("cosine", "linear", "constant")
     warmup_steps: int = key(0, "steps over which the learning rate rises", ge=0)

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from launcher.settings.config import Config
+from launcher.settings.keys import in_words
 from models.errors import UserError
 
 T = TypeVar("T")
@@ -46,6 +47,6 @@ def validate(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     if error["type"] == "unexpected_keyword_argument":
         raise unknown_key(key)
     if error["type"] == "string_pattern_mismatch":
-        choices = next(description for name, _, description in leaves(Config()) if name == key)
+        choices = in_words(error["ctx"]["pattern"].strip("^()$").split("|"))
         raise UserError(f"{key}={error['input']} is not known. Use {choices}.")
     raise UserError(f"{key}={error['input']!r} is not valid. {error['msg']}.")

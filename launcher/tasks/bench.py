@@ -15,8 +15,7 @@ _CACHE = 4096  # tokens
 
 
 def run(config: Config) -> int:
-    if given := [key for key in ("prompt", "input", "output") if getattr(config, key) is not None]:
-        raise UserError(f"task=bench makes its own prompts and prints its figures. Leave out {given[0]}=.")
+    config.refuse("prompt", "input", "output")
     paths = Paths(config)
     # A cache no larger than the runs need leaves room for the measurements.
     limits = replace(config.engine, cache_tokens=config.engine.cache_tokens or max(_CACHE, config.engine.context or 0))

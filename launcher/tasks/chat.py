@@ -1,6 +1,5 @@
 """A conversation in the terminal. Answers go to standard output; reasoning, speed and notices to standard error."""
 
-import secrets
 import sys
 import time
 from collections.abc import Iterator
@@ -9,10 +8,10 @@ from prompt_toolkit import PromptSession
 from prompt_toolkit.output import create_output
 from rich.console import Console
 
+from launcher.ending import held_interrupt
 from launcher.engine.runtime import Runtime
 from launcher.engine.sequences import Generation, derive
 from launcher.settings import Config, Sampling
-from launcher.tasks.live import held_interrupt, refuse_keys
 from launcher.tasks.paths import Paths
 from launcher.tasks.running import running
 from launcher.text.answer import AnswerReader, Parts
@@ -25,7 +24,7 @@ _CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\n"), ord("
 
 
 def run(config: Config) -> int:
-    refuse_keys(config, "input", "output")
+    config.refuse("input", "output")
     with running(config, Paths(config)) as runtime:
         chat = _Chat(runtime, config.sampling)
         if sys.stdin.isatty():
@@ -58,7 +57,7 @@ def _piped() -> Iterator[str]:
 class _Chat:
     def __init__(self, runtime: Runtime, sampling: Sampling) -> None:
         self._runtime, self._sampling, self._dialect = runtime, sampling, Dialect(runtime.tokenizer)
-        self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        self._seed = sampling.pick_seed()
         self._system: list[Message] = []
         self._turns: list[Message] = []
         self._answers, self._in_reasoning = 0, False

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -30,7 +29,7 @@ Start = Callable[[Runtime, Iterable[Prompt], int, int], Iterable[Sequence]]
 
 def run_rows(config: Config, rows: Rows, start: Start) -> int:
     """Gives the exit status."""
-    seed = secrets.randbits(63) if config.sampling.seed is None else config.sampling.seed
+    seed = config.sampling.pick_seed()
     paths, reader, prompts = rows.paths, rows.reader, rows.prompts()
     if not paths.resumable:
         with running(config, paths) as runtime:

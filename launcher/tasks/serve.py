@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 
 from launcher import preemption
+from launcher.ending import held_interrupt, on_signal
 from launcher.engine.loop import Loop
 from launcher.server.app import Routes
 from launcher.server.listener import Listener
@@ -13,7 +14,6 @@ from launcher.server.metrics import Metrics
 from launcher.server.model import Model
 from launcher.server.worker import Worker
 from launcher.settings import Config
-from launcher.tasks.live import held_interrupt, on_signal, refuse_keys
 from launcher.tasks.paths import Paths
 from launcher.tasks.running import running
 from models.errors import RankLost
@@ -26,7 +26,7 @@ _DRAINED_GRACE_S = 15
 
 
 def run(config: Config) -> int:
-    refuse_keys(config, "prompt", "input", "output")
+    config.refuse("prompt", "input", "output")
     paths, api_key, metrics = Paths(config), os.environ.get(API_KEY, "").strip(), Metrics()
     worker = Worker(metrics)
     routes = Routes(worker, metrics, api_key)

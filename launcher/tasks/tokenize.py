@@ -4,14 +4,12 @@ from launcher.rows.prompts import tokenized
 from launcher.settings import Config, flatten
 from launcher.tasks.batch import Rows
 from launcher.text.tokenizer import Tokenizer
-from models.errors import UserError
 from models.sources.locate import locate
 from models.weights.parts import read_model
 
 
 def run(config: Config) -> int:
-    if config.report is not None:
-        raise UserError("task=tokenize runs no model, and has nothing to report. Leave out report=.")
+    config.refuse("report")
     rows = Rows(config)
     metadata = read_model(locate(config.model), flatten(config.metadata)).metadata
     tokenizer = Tokenizer(metadata)

@@ -18,8 +18,7 @@ _MOST_TOKENS = 256
 
 
 def run(config: Config) -> int:
-    if given := [key for key in ("input", "output", "trace") if getattr(config, key) is not None]:
-        raise UserError(f"task=verify runs one prompt and prints what it finds. Leave out {given[0]}=.")
+    config.refuse("input", "output", "trace")
     paths = Paths(config)
     with running(config, paths) as runtime:
         tokens = [*runtime.adapter.lead, *_tokens(config, runtime)]
