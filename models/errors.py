@@ -1,3 +1,6 @@
+"""The failures that end in a message, and not in a traceback."""
+
+
 class UserError(Exception):
     """A mistake that the user can put right. The message names the cause and the remedy, and needs no traceback."""
 

@@ -121,7 +121,7 @@ class Model:
         sampling, adapter = self._sampling(request), self._adapters[name]
         echoed = sum(map(len, prompts)) if options.get("score_prompt") else 0
         tokens = request.n * (echoed + len(prompts) * min(sampling.max_tokens, self._runtime.context))
-        if tokens * (options["top_logprobs"] or 0) > MOST_ALTERNATIVES:
+        if tokens * options["top_logprobs"] > MOST_ALTERNATIVES:
             message = f"The request could collect more than {MOST_ALTERNATIVES} alternative tokens."
             raise ApiError(400, f"{message} Lower n, max_tokens or the number of log-probabilities.", "max_tokens")
         seed = sampling.pick_seed()

@@ -1,1 +1,1 @@
-"""One module for each value of `task`."""
+"""A module with a `run(config)` for each value of `task`, and what several of them share."""

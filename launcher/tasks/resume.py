@@ -18,7 +18,7 @@ from launcher.rows.resumable import Resumable
 from launcher.settings import Config, flatten
 from launcher.tasks.batch import Rows
 from launcher.tasks.running import running
-from models.adapters.peft_folder import CONFIG, WEIGHTS
+from models.adapters.loading import adapter_files
 from parallel.starting.model_files import model_fingerprint
 
 log = logging.getLogger(__name__)
@@ -88,10 +88,9 @@ def _settings(config: Config, input_digest: str | None) -> dict[str, Any]:
 
 
 def _adapter_digests(path: Path) -> list[str]:
-    folder = path.parent if path.name in (CONFIG, WEIGHTS) else path
     digests = []
     with suppress(OSError):  # loading it says what is wrong
-        for part in (folder / CONFIG, folder / WEIGHTS) if folder.is_dir() else (path,):
+        for part in adapter_files(path):
             with part.open("rb") as file:
                 digests.append(hashlib.file_digest(file, "sha256").hexdigest())
     return digests

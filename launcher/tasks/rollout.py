@@ -67,17 +67,17 @@ class _Rollouts:
                 raise UserError(f"Row {number} leaves no room for an answer. Raise finetune.max_length={longest}.")
 
     def step(self, rows: list[Row]) -> Row:
-        answers, rewards = self._sample(rows, self.group_size, self.hybrid.steps + 1)
+        answers, rewards = self._sample(rows, self.hybrid.steps + 1)
         examples = by_answer(self.hybrid.encoder.encode(answers), advantages_of(rewards, self.group_size))
         results = self.hybrid.step(examples, Objective(self.sampling.temperature, self.kl))
         return {"step": results["step"], "reward": statistics.fmean(rewards), **results}
 
     def evaluate(self, rows: list[Row]) -> Row:
-        return {"eval_reward": statistics.fmean(self._sample(rows, self.group_size, 0)[1])}
+        return {"eval_reward": statistics.fmean(self._sample(rows, 0)[1])}
 
-    def _sample(self, rows: list[Row], samples: int, iteration: int) -> tuple[list[Row], list[float]]:
+    def _sample(self, rows: list[Row], iteration: int) -> tuple[list[Row], list[float]]:
         self.hybrid.eval()
-        runtime = self.hybrid.runtime
+        runtime, samples = self.hybrid.runtime, self.group_size
         made = list(
             runtime.rows(runtime.generations(_prompts(rows), self.sampling, samples=samples, iteration=iteration))
         )

@@ -20,6 +20,7 @@ from launcher.training.layout import lay_out
 from models.adapters import gguf_file, peft_folder
 from models.disk import commit
 from models.errors import UserError
+from models.sources.locate import repo_and_tag
 from parallel.training.messages import Example, Objective, unflatten
 
 log = logging.getLogger(__name__)
@@ -117,8 +118,9 @@ class Hybrid:
         """`folder` becomes a PEFT folder that also holds the GGUF adapter. Each file appears only when it is whole."""
         factors, family = unflatten(self.gather("state")[0], self.layout), self.runtime.loaded.family
         model = self.runtime.loaded.job.model
+        base = repo_and_tag(model)[0] if model.startswith("hf:") else None
         with TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
-            peft_folder.write(Path(staging), factors, family, model.split(":")[1] if model.startswith("hf:") else None)
+            peft_folder.write(Path(staging), factors, family, base)
             gguf_file.write(Path(staging, GGUF_NAME), factors, family)
             for name in (GGUF_NAME, peft_folder.WEIGHTS, peft_folder.CONFIG):
                 commit(Path(staging, name), folder / name)

@@ -3,11 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import torch
-from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
-
-FLOAT_TYPES = {QuantType.F32: torch.float32, QuantType.F16: torch.float16, QuantType.BF16: torch.bfloat16}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import torch
 
-from models.adapters.contents import FLOAT_TYPES
+from models.kernels.reference.dequantize import FLOAT_TYPES
 from models.layers.linear import Linear
 from models.stage import Stage
 from models.weights.loader import Loader

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.adapters.contents import FLOAT_TYPES, Contents, Factors
+from models.adapters.contents import Contents, Factors
 from models.errors import UserError
 from models.families.base import Family
-from models.kernels.reference.dequantize import TYPES, dequantize
+from models.kernels.reference.dequantize import FLOAT_TYPES, TYPES, dequantize
 from models.weights.header import TensorInfo, read_header
 from models.weights.packed import Packed
 

@@ -1,5 +1,6 @@
 """From an adapter's path to the side paths of a stage."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,11 +15,23 @@ from models.stage import Stage, side_paths
 
 
 def read_adapter(path: Path, family: Family) -> Contents:
-    if not path.exists():
+    if not os.path.exists(path):  # noqa: PTH110 (Path's raises on a long name, or a folder that is closed to us)
         raise UserError(f"lora={path} does not exist. Give a GGUF adapter or a PEFT folder, on every host.")
+    folder = _peft_folder(path)
+    return gguf_file.read(path, family) if folder is None else peft_folder.read(folder, family)
+
+
+def adapter_files(path: Path) -> list[Path]:
+    """Those that `read_adapter` reads."""
+    folder = _peft_folder(path)
+    return [path] if folder is None else [folder / peft_folder.CONFIG, folder / peft_folder.WEIGHTS]
+
+
+def _peft_folder(path: Path) -> Path | None:
+    """One of its files names it too."""
     if path.name in (peft_folder.CONFIG, peft_folder.WEIGHTS, "adapter_model.bin"):
-        path = path.parent
-    return (peft_folder if path.is_dir() else gguf_file).read(path, family)
+        return path.parent
+    return path if path.is_dir() else None
 
 
 def check_adapter(adapter: Contents, family: Family) -> None:

@@ -1,4 +1,4 @@
-"""From the value of `model=` to files on this host. Any number of ranks may ask at once."""
+"""Finds what `model=` names. Any number of ranks may ask at once."""
 
 import re
 from collections.abc import Iterator

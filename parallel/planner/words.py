@@ -32,7 +32,5 @@ def offloading(plan: Plan) -> str | None:
     if not parts:
         return None
     listed = ", ".join(f"{part.name.lower().replace('_', ' ')} {size(count)}" for part, count in parts.most_common())
-    unheld = f"; {size(paged)} of that does not fit the host either, and is read from the file at each use" * bool(
-        paged
-    )
-    return f"to the host: {listed}{unheld}"
+    unheld = f"; {size(paged)} of that does not fit the host either, and is read from the file at each use"
+    return f"to the host: {listed}{unheld if paged else ''}"

@@ -198,6 +198,8 @@ def test_the_input_is_never_the_output(llama):
         (["temperature=1"], ["Did you mean sampling.temperature"]),
         (["sampeling.top_k=1"], ["sampeling"]),
         (["task=generat"], ["task=generat", "generate, score"]),
+        (["engine.cache_type=fp8"], ["Use auto or int8."]),
+        ([f"lora={'x' * 300}"], ["does not exist"]),
         (["threads=two"], ["threads", "two"]),
         (["sampling.top_p=1.5"], ["sampling.top_p"]),
         (["sampling.temperature=nan"], ["sampling.temperature"]),

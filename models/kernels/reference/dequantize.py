@@ -50,7 +50,9 @@ def _scaled(values: Tensor, scales: Tensor, offsets: Tensor | None = None) -> Te
 # Tables, from the gguf package
 
 
-def _grid(kind: Any) -> np.ndarray:
+def grid_of(name: str) -> np.ndarray:
+    """A type's points, one a row."""
+    kind = getattr(quants, name)
     kind.init_grid()
     return kind.grid.reshape(kind.grid_shape)
 
@@ -64,10 +66,7 @@ _TABLES: dict[str, Callable[[], Any]] = {
     "E2M1": lambda: quants.MXFP4.kvalues,  # doubled to be whole, so the two kinds of scale below are halved
     "E8M0": lambda: quants.MXFP4.e8m0_to_fp32_half(_EVERY_BYTE),
     "UE4M3": lambda: quants.NVFP4.ue4m3_to_fp32(_EVERY_BYTE),
-    **{
-        name: partial(_grid, getattr(quants, name))
-        for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")
-    },
+    **{name: partial(grid_of, name) for name in ("IQ1_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S")},
 }
 
 
@@ -256,7 +255,7 @@ def _iq1_m(blocks: Tensor) -> Tensor:
     return _scaled(_iq1_values(low, high & 7, high > 7), _odd(d, scales))
 
 
-_FLOATS = {QuantType.F32: torch.float32, QuantType.F16: torch.float16, QuantType.BF16: torch.bfloat16}
+FLOAT_TYPES = {QuantType.F32: torch.float32, QuantType.F16: torch.float16, QuantType.BF16: torch.bfloat16}
 _DECODERS: dict[QuantType, Callable[[Tensor], Tensor]] = {
     QuantType.Q4_0: _q4_0,
     QuantType.Q4_1: _q4_1,
@@ -282,14 +281,14 @@ _DECODERS: dict[QuantType, Callable[[Tensor], Tensor]] = {
     QuantType.IQ1_S: _iq1_s,
     QuantType.IQ1_M: _iq1_m,
 }
-TYPES = frozenset(_FLOATS) | frozenset(_DECODERS)
+TYPES = frozenset(FLOAT_TYPES) | frozenset(_DECODERS)
 
 
 def dequantize(weight: Packed) -> Tensor:
     """A new float32 tensor of `weight.shape`, on the weight's device."""
     if not weight.data.numel():
         return weight.data.new_zeros(weight.shape, dtype=torch.float32)
-    if weight.type in _FLOATS:
-        return _view(weight.data, _FLOATS[weight.type]).float()
+    if weight.type in FLOAT_TYPES:
+        return _view(weight.data, FLOAT_TYPES[weight.type]).float()
     blocks = weight.data.reshape(-1, GGML_QUANT_SIZES[weight.type][1])
     return _DECODERS[weight.type](blocks).reshape(weight.shape)

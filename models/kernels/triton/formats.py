@@ -12,6 +12,7 @@ from gguf import GGML_QUANT_SIZES, quants
 from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
+from models.kernels.reference.dequantize import grid_of
 from models.kernels.triton import unpack_linear as linear
 from models.kernels.triton import unpack_tables as tables
 from models.kernels.triton.fields import plain_runs
@@ -86,17 +87,12 @@ def _table(kind: QuantType, device: torch.device) -> Tensor | None:
         case QuantType.MXFP4:
             values = quants.MXFP4.kvalues
         case QuantType.IQ1_S | QuantType.IQ1_M:
-            values = _grid(quants.IQ1_S) + 1
+            values = grid_of("IQ1_S") + 1
         case QuantType.IQ2_XXS | QuantType.IQ2_XS | QuantType.IQ2_S | QuantType.IQ3_XXS | QuantType.IQ3_S:
-            values = _grid(getattr(quants, kind.name))
+            values = grid_of(kind.name)
         case _:
             return None
     return torch.tensor(np.array(values, np.int8).ravel(), device=device)
-
-
-def _grid(kind: Any) -> np.ndarray:
-    kind.init_grid()
-    return kind.grid
 
 
 @triton.jit
