@@ -19,6 +19,7 @@ from parallel import hardware
 from parallel.job import Job
 from parallel.planner import survey
 from parallel.rank import Rank
+from parallel.relay import follow_steps
 from parallel.starting.own_files import OwnFiles, require_parts
 from parallel.step import Step
 from parallel.watchdog.guard import Guard
@@ -76,6 +77,8 @@ class Follower:
                 choices = rank.run(Step.from_json(argument))
                 if world.place.rank == rank.mapping.reporter(rank.mapping.replica(world.place.rank)):
                     rank.keep(world.post(choices, [0]))
+            case "steps" if rank is not None:
+                follow_steps(world, rank)
             case "compare":
                 world.answer(self._compare, *argument)
             case "inventory":

@@ -53,7 +53,7 @@ class Loaded:
             if problem := plan.problem():
                 raise UserError(problem)
             _announce(plan, device)
-            self.job = plan.job()
+            self.plan, self.job = plan, plan.job()
             self.pipeline = Pipeline(world, self.job)
             stack.callback(self.pipeline.close)
             most_pages = self.pipeline.load(family)
