@@ -5,6 +5,7 @@ import gc
 import torch
 
 from models.errors import UserError
+from parallel.cores import default_threads
 from parallel.starting.place import Place
 
 
@@ -16,12 +17,7 @@ def device_type(name: str, kernels: str) -> str:
 
 def bind(kind: str, threads: int | None, place: Place) -> torch.device:
     """Take this rank's card, or its share of the cores."""
-    if threads is None:
-        import joblib  # slow to import, and needed only here
-
-        cores = joblib.cpu_count(only_physical_cores=True)
-        threads = min(cores, place.cores) if place.cores else max(1, cores // place.local_size)
-    torch.set_num_threads(threads)
+    torch.set_num_threads(threads or default_threads(place))
     if kind == "cpu":
         return torch.device("cpu")
     cards = torch.cuda.device_count()

@@ -1,5 +1,6 @@
 """What one rank holds of a model: its device, its kernels and its loaded stage."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from models.kernels.select import select_kernels
 from models.offload.kernels import Offloading
 from models.offload.loading import load_weights
 from parallel import hardware, memory
+from parallel.cores import pinned
 from parallel.job import Job
 from parallel.planner.footprint import Footprint
 from parallel.planner.mappings import plan_stage
@@ -29,7 +31,10 @@ class Holding:
         self.stage = plan_stage(family, job.mapping, place.rank)
         self._footprint = footprint = Footprint(job, self.stage, job.rooms[place.rank])
 
-        with self.memory_for(f"its {footprint.weight_bytes / 2**30:.1f} GiB of weights", "Lower memory.device"):
+        weights = f"its {footprint.weight_bytes / 2**30:.1f} GiB of weights"
+        with self.memory_for(weights, "Lower memory.device"), ExitStack() as stack:
+            if self.device.type == "cpu":
+                stack.enter_context(pinned(place, torch.get_num_threads()))
             self.stage.to(self.device).eval()  # for the user's operators, which may have tensors of their own
             load_adapters(self.stage, family, job.adapters, self.device)
             needs = self.stage.needs()
@@ -38,6 +43,8 @@ class Holding:
             sources, self._streamer = load_weights(self.stage, footprint.residency, self.device, private)
             if self._streamer is not None:
                 self.kernels = Offloading(self.kernels, self._host_kernels(), self.device, sources, self._streamer)
+                stack.callback(self._streamer.close)
+            self.close = stack.pop_all().close
         if job.most_recorded is not None:
             self.kernels.recorded_sizes = [size for size in self.kernels.recorded_sizes if size <= job.most_recorded]
 
@@ -67,7 +74,3 @@ class Holding:
     def figures(self) -> dict[str, Any]:
         streamed = 0 if self._streamer is None else self._streamer.streamed_bytes
         return {**self._footprint.figures(self._rank), "peak_rss_bytes": memory.peak_rss(), "streamed_bytes": streamed}
-
-    def close(self) -> None:
-        if self._streamer is not None:
-            self._streamer.close()

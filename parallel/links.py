@@ -1,14 +1,16 @@
 """A rank's data paths: NCCL on CUDA, gloo on CPU. Messages have no tags, so only their order pairs them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from parallel.collectives import Collectives, CpuCollectives
 from parallel.mapping import Mapping
+from parallel.starting.place import Place
 from parallel.stopwatch import Stopwatch
 from parallel.world import PATIENCE, talking_to, wait
 
@@ -16,14 +18,21 @@ from parallel.world import PATIENCE, talking_to, wait
 class Links:
     """Every rank must build its links at the same point, because making a group involves them all."""
 
-    def __init__(self, mapping: Mapping, rank: int, device: torch.device, stopwatch: Stopwatch) -> None:
+    def __init__(self, mapping: Mapping, place: Place, device: torch.device, stopwatch: Stopwatch) -> None:
+        rank = place.rank
         self.previous, self.next = mapping.previous(rank), mapping.next(rank)
         self.tp_size, self.device = mapping.tp_size, device
-        self._mapping, self._rank, self._stopwatch = mapping, rank, stopwatch
+        self._mapping, self._rank = mapping, rank
         self._copies = None
         self._pipe = self._group(range(mapping.world_size)) if mapping.pp_size > 1 else None
         self._stage = list(map(self._group, mapping.tp_groups))[rank // self.tp_size] if self.tp_size > 1 else None
         self._inbound = torch.get_device_module(device).Stream()
+        self._collectives: Collectives | None = None
+        if self._stage is not None and device.type == "cpu":
+            hosts = [place.hosts[peer] for peer in mapping.tp_groups[rank // self.tp_size]]
+            self._collectives = CpuCollectives(self._stage, stopwatch, hosts)
+        elif self._stage is not None:
+            self._collectives = Collectives(self._stage, stopwatch)
 
         # NCCL connects, and takes its memory, at first use. That must precede sizing the cache and any capture.
         self.all_gather(torch.zeros(1, device=device))
@@ -49,16 +58,18 @@ class Links:
             return dist.new_group(list(ranks), backend="nccl")
 
     def close(self, orderly: bool) -> None:
+        if self._collectives is not None:
+            self._collectives.close()
         for group in (self._pipe, self._stage, self._copies):
             if group is not None and orderly:
                 dist.destroy_process_group(group)
             elif group is not None and self.device.type == "cuda":
                 group.abort()  # destroying would wait for transfers that may never end
 
-    def all_reduce(self, x: Tensor) -> None:
-        assert x.is_contiguous()  # gloo gives wrong sums for other views, without an error
-        with talking_to("a rank of this stage"), self._stopwatch.paused():
-            dist.all_reduce(x, group=self._stage)
+    def summing(self, x: Tensor) -> Callable[[], None]:
+        """The action that sums `x` in place over a stage of several ranks."""
+        assert self._collectives is not None
+        return self._collectives.summing(x)
 
     def sum_copies(self, x: Tensor) -> None:
         """In place, over the ranks of this stage in all the replicas."""
@@ -67,12 +78,7 @@ class Links:
                 dist.all_reduce(x, group=group)
 
     def all_gather(self, x: Tensor) -> Tensor:
-        if self.tp_size == 1:
-            return x[None]
-        out = x.new_empty(self.tp_size, *x.shape)
-        with talking_to("a rank of this stage"), self._stopwatch.paused():
-            dist.all_gather(list(out), x.contiguous(), group=self._stage)
-        return out
+        return x[None] if self._collectives is None else self._collectives.gather(x)
 
     def receive(self, tokens: int, width: int, backward: bool = False) -> Tensor:
         peer = self.next if backward else self.previous

@@ -11,9 +11,9 @@ import psutil
 import torch
 
 from models.errors import UserError, is_out_of_memory
+from parallel.cgroups import control_groups
 from parallel.starting.place import Place
 
-_LIMIT_FILES = {"": "sys/fs/cgroup{}/memory.max", "memory": "sys/fs/cgroup/memory{}/memory.limit_in_bytes"}  # v2, v1
 _CARD_MARGIN, _LEAST_MARGIN = 0.04, 0.01  # of a card, for graphs, fragmentation, and kernels that load later
 
 
@@ -40,14 +40,11 @@ def host_share(place: Place) -> int:
 
 
 def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
-    """What Slurm or a container allows: the memory limits of this process's control groups and their parents."""
-    own = root / "proc/self/cgroup"
-    for line in own.read_text().splitlines() if own.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        if controllers in _LIMIT_FILES:
-            for folder in (Path(group), *Path(group).parents):
-                with suppress(OSError, ValueError):  # absent, or "max"
-                    yield int((root / _LIMIT_FILES[controllers].format(folder)).read_text())
+    """What Slurm or a container allows."""
+    for folder in control_groups("memory", root):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            with suppress(OSError, ValueError):  # absent, or "max"
+                yield int((folder / name).read_text())
 
 
 def left_on_card(worst_step: Callable[[], None], planned: int) -> int:

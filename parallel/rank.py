@@ -59,7 +59,7 @@ class Rank:
     def connect(self) -> dict[str, Any]:
         """Gives the most pages that this rank has room for, and its fallbacks."""
         with self._memory_for("its links to other ranks", "Raise mapping.pp_size or mapping.tp_size"):
-            self._links = Links(self.mapping, self.place.rank, self.device, self._stopwatch)
+            self._links = Links(self.mapping, self.place, self.device, self._stopwatch)
         return {"most_pages": self.holding.most_pages(), "fallbacks": self.holding.fallbacks}
 
     def start(self, pages: int, record: bool) -> None:
@@ -116,8 +116,8 @@ class Rank:
         self.holding.close()
 
     def _all_reduce(self, x: Tensor) -> None:
-        if (links := self._links) is not None and self.mapping.tp_size > 1:
-            self.kernels.on_host(lambda: links.all_reduce(x))
+        if self._links is not None and self.mapping.tp_size > 1:
+            self.kernels.on_host(self._links.summing(x))
 
     def keep(self, works: list[dist.Work]) -> None:
         """Hold sends until they must be over: a step has at most two lots, and a replica pp_size steps under way."""

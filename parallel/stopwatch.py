@@ -4,10 +4,13 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import cycle
 
+import numpy as np
 import torch
 
 _SPANS_KEPT = 1024
+_PAUSES_KEPT = 4096  # between two marks
 
 
 class Stopwatch:
@@ -18,6 +21,9 @@ class Stopwatch:
         self._events: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
         self._anchor: tuple[torch.cuda.Event, float] | None = None  # a finished event, and its time on the host's clock
         self._seconds, self._activity = 0.0, "wait"
+        # Where native collectives note their times: a count, then each one's start and end on the monotonic clock.
+        self.pauses = torch.from_numpy(notes := np.zeros(1 + 2 * _PAUSES_KEPT))
+        self._notes, self._marked = notes, 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -61,9 +67,20 @@ class Stopwatch:
         return list(self._marks)
 
     def _mark(self, activity: str) -> float:
-        self._activity = activity
-        self._marks.append((now := time.time(), activity))
+        now = time.time()
+        if count := int(self._notes[0]):
+            self._notes[0] = 0
+            self._take_pauses(self._notes[1 : 1 + 2 * count], now)
+        self._activity, self._marked = activity, now
+        self._marks.append((now, activity))
         return now
+
+    def _take_pauses(self, times: np.ndarray, now: float) -> None:
+        if self._activity == "compute":
+            self._seconds -= float(times[1::2].sum() - times[::2].sum())
+            if self._marks.maxlen:
+                times = np.maximum(self._marked, times + (now - time.clock_gettime(time.CLOCK_MONOTONIC)))
+                self._marks.extend(zip(times.tolist(), cycle(["all-reduce", "compute"]), strict=False))
 
     def _catch_up(self) -> None:
         if self._events:

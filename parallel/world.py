@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from models.errors import RankLost, UserError
+from parallel.cores import allowed_cpus
 from parallel.starting.network import choose_interface
 from parallel.starting.place import Place
 from parallel.watchdog.guard import Guard
@@ -56,6 +58,7 @@ class World:
             else:
                 store = dist.FileStore(f"{folder}/ranks", -1)
             dist.init_process_group("gloo", rank=place.rank, world_size=place.size, store=store, timeout=PATIENCE)
+            place = replace(place, among_sharers=_among_sharers(place, store))
         guard.disconnect = dist.destroy_process_group
         return cls(place, guard)
 
@@ -144,6 +147,14 @@ class World:
         data = frame(_FRAME)
         end = 8 + int.from_bytes(data[:8], "little")
         return json.loads(data[8:end] + (frame(end - _FRAME) if end > _FRAME else b""))
+
+
+def _among_sharers(place: Place, store: dist.Store) -> tuple[int, int]:
+    """srun or numactl may have given the ranks cores of their own already."""
+    store.set(f"cpus/{place.rank}", own := str(allowed_cpus()))
+    neighbours = [rank for rank, host in enumerate(place.hosts) if host == place.hosts[place.rank]]
+    sharers = [rank for rank in neighbours if store.get(f"cpus/{rank}").decode() == own]
+    return sharers.index(place.rank), len(sharers)
 
 
 def wait(works: Iterable[dist.Work]) -> None:

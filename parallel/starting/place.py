@@ -19,6 +19,8 @@ class Place:
     hosts: tuple[str, ...] = ()  # of every rank, once they have met. A host's ranks are neighbours.
     by_srun: bool = False  # which may show each task only its own cards
     cores: int | None = None  # that are this rank's alone
+    # Its index among the host's ranks that may use the same cores, and their number, once they have met.
+    among_sharers: tuple[int, int] | None = None
 
 
 def given_place() -> Place | None:

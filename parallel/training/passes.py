@@ -64,10 +64,10 @@ class MicroBatch:
         links = self._links
 
         def summed(grad: Tensor) -> Tensor:
-            links.all_reduce(total := grad.clone(memory_format=torch.contiguous_format))
+            links.summing(total := grad.clone(memory_format=torch.contiguous_format))()
             return total
 
         if links.tp_size > 1:
-            links.all_reduce(term.detach())
+            links.summing(term.detach())()
             if term.requires_grad:
                 term.register_hook(summed)

@@ -27,9 +27,13 @@ def scramble(matrix):
 
 
 def spoil(owner, method):
-    """Its result, or its argument if it works in place, is half as large again."""
     real = getattr(owner, method)
-    setattr(owner, method, lambda *given: (given[0] if (out := real(*given)) is None else out).mul_(1.5))
+    setattr(owner, method, lambda *given: real(*given).mul_(1.5))
+
+
+def spoil_sums(links):
+    summing = links.summing
+    links.summing = lambda x: lambda: summing(x)() or x.mul_(1.5)
 
 
 def spoil_recordings(kernels):
@@ -43,7 +47,7 @@ DAMAGE = {  # word: (rank, what happens to it)
     "router": (2, lambda rank: scramble(rank.stage.blocks[-1].feed_forward.router.weight)),
     "embedding": (1, lambda rank: scramble(rank.stage.embedding.table)),
     "head": (3, lambda rank: scramble(rank.stage.head.output.weight)),
-    "sum": (3, lambda rank: spoil(rank._links, "all_reduce")),
+    "sum": (3, lambda rank: spoil_sums(rank._links)),
     "link": (2, lambda rank: spoil(rank._links, "receive")),
     "recording": (0, lambda rank: spoil_recordings(rank.kernels)),
 }

@@ -10,6 +10,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from launcher import Engine
+from parallel import links
+
+links.CpuCollectives = lambda group, stopwatch, hosts: links.Collectives(group, stopwatch)  # as on cards
 
 model, folder, *layouts = sys.argv[1:]
 calls = []

@@ -13,7 +13,7 @@ from models.cache import LayerCache, Pages, parts_of
 from models.kernels.cpu.library import Library
 from models.kernels.cpu.pool import Pool
 from models.kernels.cpu.tables import table_for
-from models.kernels.cpu.tape import Argument, Player, encode
+from models.kernels.cpu.tape import Argument, Operation, Player
 from models.kernels.interface import Kernels, Need, Rotation, Routing
 from models.weights.packed import Packed
 
@@ -42,7 +42,7 @@ class CpuKernels(Kernels):
     def __init__(self, library: Library, path: str | None = None) -> None:
         self.path = path or library.paths()[0]
         self._library = library
-        self._address = cache(partial(library.address, self.path))
+        self._address = cache(lambda operation: library.address(f"{self.path}_{operation}"))
         self._player = Player(library)
         # A replay overwrites its pool whatever lives there, so eager results need one of their own.
         self._eager_pool, self._recorded_pool = Pool(), Pool()
@@ -127,6 +127,12 @@ class CpuKernels(Kernels):
     def on_host(self, action: Callable[[], object]) -> None:
         if self._recording is None:
             action()
+        elif isinstance(action, Operation):
+            self._recording.entries.append(action.entry())
+            for argument in action.arguments:
+                tensor = argument.data if isinstance(argument, Packed) else argument
+                if isinstance(tensor, Tensor) and not self._recorded_pool.holds(tensor):
+                    self._recording.inputs[tensor.untyped_storage().data_ptr()] = tensor
         else:
             self._recording.cut()
             self._recording.segments.append(action)
@@ -162,17 +168,8 @@ class CpuKernels(Kernels):
         return (self._eager_pool if self._recording is None else self._recorded_pool).empty(shape, dtype)
 
     def _run(self, operation: str, out: Tensor, *arguments: Argument) -> None:
-        if not out.numel():
-            return
-        entry = encode(self._address(operation), (out, *arguments))
-        if self._recording is None:
-            self._player.play(entry)
-            return
-        self._recording.entries.append(entry)
-        for argument in (out, *arguments):
-            tensor = argument.data if isinstance(argument, Packed) else argument
-            if isinstance(tensor, Tensor) and not self._recorded_pool.holds(tensor):
-                self._recording.inputs[tensor.untyped_storage().data_ptr()] = tensor
+        if out.numel():
+            self.on_host(Operation(self._player, self._address(operation), (out, *arguments)))
 
 
 def _with_heads(x: Tensor) -> Tensor:

@@ -35,8 +35,8 @@ class Library:
     def has_type(self, path: str, number: int) -> bool:
         return self._ask(f"{path}_has_type", number)
 
-    def address(self, path: str, operation: str) -> int:
-        return ctypes.cast(getattr(self._c, f"ggufrun_{path}_{operation}"), ctypes.c_void_p).value or 0
+    def address(self, operation: str) -> int:
+        return ctypes.cast(getattr(self._c, f"ggufrun_{operation}"), ctypes.c_void_p).value or 0
 
     def _ask(self, question: str, *arguments: int) -> bool:
         function = getattr(self._c, f"ggufrun_{question}")

@@ -3,11 +3,13 @@
 import ctypes
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
+from models.errors import RankLost
 from models.kernels.cpu.library import Library
 from models.kernels.cpu.pool import map_memory
 from models.weights.packed import Packed
@@ -17,12 +19,6 @@ Argument = Tensor | Packed | int | float | None
 _VIEW = struct.Struct("Pq4q4q")
 # Only caches vary; all else reads as F32.
 _TYPES = {torch.float16: QuantType.F16, torch.bfloat16: QuantType.BF16, torch.int8: QuantType.I8}
-
-
-def encode(address: int, arguments: Sequence[Argument]) -> bytes:
-    """One entry of a tape. The arguments are the fields of the operation's struct, in order."""
-    fields = b"".join(map(_field, arguments))
-    return struct.pack("Pq", address, len(fields)) + fields
 
 
 def _field(argument: Argument) -> bytes:
@@ -54,8 +50,26 @@ class Player:
         while wanted := self._run(
             tape, position, len(tape), torch.get_num_threads(), self._address, len(self._scratch)
         ):
+            if wanted < 0:
+                raise RankLost("Lost contact with a rank of this stage, which has ended.")
             self._grow(2 * wanted)
 
     def _grow(self, size: int) -> None:
         self._scratch = map_memory(size)
         self._address = self._scratch.ctypes.data
+
+
+@dataclass(frozen=True)
+class Operation:
+    """Calling it runs it. A recording takes it into its tape."""
+
+    player: Player
+    address: int
+    arguments: Sequence[Argument]  # the fields of its struct, in order
+
+    def __call__(self) -> None:
+        self.player.play(self.entry())
+
+    def entry(self) -> bytes:
+        fields = b"".join(map(_field, self.arguments))
+        return struct.pack("Pq", self.address, len(fields)) + fields

@@ -44,6 +44,9 @@ bool reserve(Thread *thread, int64_t shared, int64_t own) {
     return true;
 }
 
+void give_up(Thread *thread) { thread->team->wanted = -1; }
+bool has_given_up(const Thread *thread) { return thread->team->wanted < 0; }
+
 // A thread walks its own run of items, so that it reads memory in order, and then helps its neighbours.
 int64_t claim(Thread *thread, int64_t count) {
     for (;;) {
@@ -78,7 +81,8 @@ void barrier(Thread *thread) {
     }
 }
 
-// Run the entries from byte `*position` to `end`. Returns 0, or the scratch that the entry now at `*position` needs.
+// Run the entries from byte `*position` to `end`. Returns 0, or the scratch that the entry now at `*position` needs,
+// or -1 if it gave up.
 EXPORT int64_t ggufrun_run(const uint8_t *tape, int64_t *position, int64_t end, int threads, uint8_t *scratch,
                            int64_t capacity) {
     Counter taken[threads][2];

@@ -48,7 +48,7 @@ typedef struct {
     uint8_t *shared, *own;
 } Thread;
 
-// Every thread calls an operation. It returns false, before it has written anything, if `reserve` fails.
+// Every thread calls an operation. It returns false if it gives up or, before it has written anything, if `reserve` fails.
 typedef bool Operation(Thread *thread, const void *arguments);
 
 // Point `shared` and `own` at that many bytes of aligned scratch. All threads must ask for the same.
@@ -59,6 +59,10 @@ int64_t claim(Thread *thread, int64_t count);
 #define EACH(item, thread, count) for (int64_t item; (item = claim(thread, count)) >= 0;)
 
 void barrier(Thread *thread);
+
+// One thread says that the tape cannot go on. The others see it after the next barrier.
+void give_up(Thread *thread);
+bool has_given_up(const Thread *thread);
 
 // Each instruction set exports its operations under its own name, as in ggufrun_avx2_norm.
 #define JOIN(path, name) ggufrun_##path##_##name
