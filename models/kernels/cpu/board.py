@@ -2,7 +2,6 @@
 
 import fcntl
 import mmap
-import os
 import tempfile
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from models.kernels.cpu.tape import Operation, Player
 
 _SLOT = 1 << 16  # values of a round. A container may have only 64 MiB to share.
 _GAP = 128  # bytes between the ranks' counters, which must not share a cache line
-_FOLDER = Path("/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir())
+_FOLDER = Path("/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir())
 
 
 def board_file(number: int) -> Path:
@@ -22,8 +21,8 @@ def board_file(number: int) -> Path:
 
 
 def make_board(number: int, ranks: int) -> None:
-    with open(os.open(board_file(number), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        file.write(bytes(_size(ranks)))  # for a sparse one, a full file system would be a SIGBUS later
+    board_file(number).touch(0o600, exist_ok=False)
+    board_file(number).write_bytes(bytes(_size(ranks)))  # were it sparse, a full file system would be a SIGBUS later
 
 
 def _size(ranks: int) -> int:
