@@ -1,8 +1,8 @@
 """One step's tokens, as a flat list from many sequences."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from models.cache import PAGE
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would take four times as long to make
 class Chunk:
     """Consecutive tokens of one sequence: a piece of its prompt, or the one token that it decodes."""
 
@@ -36,17 +36,17 @@ class Batch:
         positions: list[int] = []
         slots: list[int] = []
         adapters: list[int] = []
-        pages: list[int] = []
+        starts, page_starts, pages = [0], [0], array("i")
         for chunk in chunks:
-            span = range(chunk.position, chunk.position + len(chunk.tokens))
             tokens += chunk.tokens
-            positions += span
-            slots += (chunk.pages[at // PAGE] * PAGE + at % PAGE for at in span)
-            adapters += [chunk.adapter] * len(span)
-            pages += chunk.pages
-        starts = accumulate((len(chunk.tokens) for chunk in chunks), initial=0)
-        page_starts = accumulate((len(chunk.pages) for chunk in chunks), initial=0)
-        buffer = np.array([*tokens, *positions, *slots, *adapters, *starts, *page_starts, *pages], np.int32)
+            for at in range(chunk.position, chunk.position + len(chunk.tokens)):
+                positions.append(at)
+                slots.append(chunk.pages[at // PAGE] * PAGE + at % PAGE)
+                adapters.append(chunk.adapter)
+            pages.extend(chunk.pages)
+            starts.append(len(tokens))
+            page_starts.append(len(pages))
+        buffer = np.array(array("i", tokens + positions + slots + adapters + starts + page_starts) + pages)
         return cls(torch.from_numpy(buffer).to(device, non_blocking=True), len(tokens), len(chunks), chunks)
 
     @staticmethod
