@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, NoReturn
 
@@ -17,6 +18,7 @@ from launcher.config import JobFailed, compose_all, for_each_job
 from launcher.ending import handling_signals
 from launcher.settings import Config, flatten
 from models.errors import RankLost, UserError, is_out_of_memory, out_of_memory
+from parallel.starting.agent import Agent
 from parallel.starting.imports import importing_torch
 from parallel.starting.place import given_place
 from parallel.watchdog.alarm import on_rank_lost
@@ -25,6 +27,8 @@ from parallel.watchdog.guard import Guard
 from parallel.watchdog.sentry import name
 
 Job = Callable[[Config], int]
+
+_WITHOUT_RANKS = ("tokenize", "plan", "convert")
 
 
 def main() -> NoReturn:
@@ -67,7 +71,7 @@ def _program(run: Callable[[Job], int], own_configs: Callable[[], list[Config]])
                 status = 128 + signal.SIGPIPE
             except KeyboardInterrupt:
                 status = 128 + signal.SIGINT
-            except SystemExit as stop:  # --help, a bad flag, or SIGTERM
+            except SystemExit as stop:  # one of Hydra's flags, or SIGTERM
                 status = int(stop.code or 0)
             except Exception as error:
                 if not is_out_of_memory(error):
@@ -142,8 +146,10 @@ class _Tasks:
 
 
 def _run_task(config: Config) -> int:
-    # Imported late, so that --help and task=tokenize do not wait for torch.
-    with importing_torch():
-        task = importlib.import_module(f"launcher.tasks.{config.task}")
-    status: int = task.run(config)
+    starts_ranks = given_place() is None and config.task not in _WITHOUT_RANKS and config.mapping.fewest_ranks > 1
+    with Agent.ahead() if starts_ranks else nullcontext():
+        # Imported late, so that --help and task=tokenize do not wait for torch.
+        with importing_torch():
+            task = importlib.import_module(f"launcher.tasks.{config.task}")
+        status: int = task.run(config)
     return status

@@ -1,14 +1,12 @@
 """Hydra, from the command line to a frozen `Config`. Nothing below this file knows of it."""
 
 import io
-import json
 import os
 import re
 import socket
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout, suppress
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import cast
 
@@ -20,11 +18,12 @@ from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBase
 from yaml import YAMLError
 
 from launcher.arguments import PRESET_OR_FILE, protect
-from launcher.settings import Config, leaves, unknown_key, validate
+from launcher.settings import Config, unknown_key, validate
+from launcher.settings.presets import CONF
 from launcher.settings.server import default_sampling
+from launcher.usage import usage
 from models.errors import UserError
-
-_FOLDER = Path(__file__).resolve().parent.parent / "conf"
+from parallel.starting.imports import preload_torch
 
 
 class _PastHydra(BaseException):
@@ -52,7 +51,7 @@ def compose_all() -> list[Config]:
 
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         sys.argv.append(f"hydra.sweep.dir='{folder}'")
-        with suppress(SystemExit):  # --help, or a bad flag
+        with suppress(SystemExit):  # a flag such as --version, or a bad one
             for_each_job(note)
     return configs
 
@@ -62,9 +61,15 @@ def for_each_job(job: Callable[[Config], int], submitted: Callable[[Config], obj
 
     A launcher such as submitit runs them in other processes, where `submitted` takes the place of `job`.
     """
+    if not {"--help", "-h"}.isdisjoint(sys.argv[1:]):  # Hydra would take as long again to compose a config for it
+        print(usage())
+        return 0
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # have Hydra raise, where it would print and exit
+    if not any(word.startswith("-") or word == "task=tokenize" for word in sys.argv[1:]):
+        preload_torch()  # while Hydra composes
     statuses, here = [0], _process()
 
-    @hydra.main(config_path=str(_FOLDER), config_name="config", version_base="1.3")
+    @hydra.main(config_path=str(CONF), config_name="config", version_base="1.3")
     def run(composed: DictConfig) -> None:
         if _process() != here:
             if submitted is not None:
@@ -77,7 +82,6 @@ def for_each_job(job: Callable[[Config], int], submitted: Callable[[Config], obj
 
     _register()
     sys.argv[1:] = protect(sys.argv[1:])
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # have Hydra raise, where it would print and exit
     try:
         try:
             run()
@@ -119,14 +123,8 @@ def _register() -> None:
     for key in ("max_tokens", "temperature"):
         schema.sampling[key] = f"${{by_task:${{task}},{key}}}"
     ConfigStore.instance().store(name="schema", node=schema)
-    # --help copies the store for every group that it lists, which takes over a second. Readers get copies anyway.
+    # Hydra copies the whole store each time that it composes or lists a group. Readers get copies anyway.
     ConfigStore.__deepcopy__ = lambda store, _: store  # type: ignore[attr-defined]
-
-    def shown(value: object) -> str:
-        return value if isinstance(value, str) else json.dumps(value)
-
-    table = "\n".join(f"  {f'{key}={shown(value)}':32}  {text}" for key, value, text in leaves(Config()))
-    OmegaConf.register_new_resolver("keys", lambda: table, replace=True)
 
 
 def _explain(error: BaseException) -> UserError:

@@ -3,8 +3,9 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from models.adapters.contents import Contents
 from models.adapters.loading import check_adapter, read_adapter
 from models.errors import UserError
 from models.families.base import Family
@@ -19,15 +20,23 @@ class Adapter:
 BASE = Adapter()
 
 
-def check_adapters(lora: Any, family: Family) -> tuple[dict[str, Adapter], tuple[Path, ...]]:
-    """From the key `lora` to the adapters by name, and their paths for the ranks."""
-    adapters, paths, next_id = {}, adapter_paths(lora), family.vocabulary
+class Adapters(NamedTuple):
+    """Each in the order given."""
+
+    by_name: dict[str, Adapter]
+    paths: tuple[Path, ...]  # for the other ranks
+    contents: list[Contents]
+
+
+def read_adapters(lora: Any, family: Family) -> Adapters:
+    """From the key `lora`. They are checked against the model."""
+    by_name, contents, paths, next_id = {}, [], adapter_paths(lora), family.vocabulary
     for index, (name, path) in enumerate(paths.items(), 1):
-        contents = read_adapter(path, family)
-        check_adapter(contents, family)
-        count = 0 if contents.prompt is None else len(contents.prompt)
-        adapters[name] = Adapter(index, tuple(range(next_id, next_id := next_id + count)))
-    return adapters, tuple(path.absolute() for path in paths.values())
+        contents.append(read := read_adapter(path, family))
+        check_adapter(read, family)
+        count = 0 if read.prompt is None else len(read.prompt)
+        by_name[name] = Adapter(index, tuple(range(next_id, next_id := next_id + count)))
+    return Adapters(by_name, tuple(path.absolute() for path in paths.values()), contents)
 
 
 def adapter_paths(lora: Any) -> dict[str, Path]:

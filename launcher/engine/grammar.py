@@ -8,14 +8,15 @@ import threading
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from typing import TYPE_CHECKING
 
 from launcher.text.tokenizer import Tokenizer
 from models.errors import UserError
 from parallel.step import pack_mask
 
-_LIMITS = LLParserLimits(verbose_errors=False)  # its defaults bound the work of each mask
+if TYPE_CHECKING:  # most runs have no grammar
+    from llguidance import LLMatcher, LLTokenizer
+
 # Forcing picks one spelling of fixed text. Without it, the model picks the tokens that it is used to.
 _OPTIONS = '%llguidance {"no_forcing": true}'
 # llguidance's errors quote the grammar that we made, by line and column, which tells the schema's author nothing.
@@ -25,14 +26,14 @@ _NOISE = re.compile(r"^at \d+\(\d+\): |^\s*(\d+ )?\|.*$|^\s*\^+\s*$|<non-verbose
 class Grammar:
     """A place in a grammar. Once it has failed it stays so, and `advance` says why."""
 
-    def __init__(self, start: LLMatcher, tokens: Iterable[int] = ()) -> None:
+    def __init__(self, start: "LLMatcher", tokens: Iterable[int] = ()) -> None:
         self._start, self._tokens = start, list(tokens)
         self._matcher = self._replayed()
 
     def copy(self) -> "Grammar":
         return Grammar(self._start, self._tokens)
 
-    def _replayed(self) -> LLMatcher:
+    def _replayed(self) -> "LLMatcher":
         matcher = self._start.deep_copy()
         matcher.consume_tokens(self._tokens)
         return matcher
@@ -75,14 +76,19 @@ class Grammars:
 
     def lark(self, source: str) -> Grammar:
         """`source` is in llguidance's Lark, where `%json {...}` stands for a schema."""
+        from llguidance import LLMatcher, LLParserLimits
+
         _try_out(source := f"{_OPTIONS}\n{source}")
-        matcher = LLMatcher(self._indexed(), source, log_level=0, limits=_LIMITS)
+        limits = LLParserLimits(verbose_errors=False)  # its defaults bound the work of each mask
+        matcher = LLMatcher(self._indexed(), source, log_level=0, limits=limits)
         matcher.compute_bitmask()  # some faults show only now
         if matcher.is_error():
             raise UserError(f"The schema cannot be enforced: {_cause(matcher)} Correct or simplify it.")
         return Grammar(matcher)
 
-    def _indexed(self) -> LLTokenizer:
+    def _indexed(self) -> "LLTokenizer":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
         with self._lock:
             if self._index is None:
                 if not (ends := sorted(token for token in self._tokenizer.end_ids if token < self._vocabulary)):
@@ -115,6 +121,6 @@ class _Pieces:
         return [self._bytes[byte] for byte in text if byte in self._bytes]
 
 
-def _cause(matcher: LLMatcher) -> str:
+def _cause(matcher: "LLMatcher") -> str:
     cause = _NOISE.sub("", matcher.get_error()).replace("NoExtensionBias", "no text fits it")
     return textwrap.shorten(cause, 300).rstrip(".") + "."

@@ -2,11 +2,10 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import replace
 
 import torch
 
-from launcher.engine.adapters import check_adapters
+from launcher.engine.adapters import read_adapters
 from launcher.engine.capacity import size_cache
 from launcher.engine.jobs import job_for
 from launcher.settings import Config, flatten
@@ -17,7 +16,7 @@ from models.sources.locate import locate
 from models.weights.parts import read_model
 from parallel import hardware
 from parallel.pipeline import Pipeline, survey_ranks
-from parallel.planner.plans import Plan, Planner, ranked
+from parallel.planner.plans import Plan, Planner
 from parallel.planner.survey import cluster_of, process_bytes
 from parallel.planner.words import offloading, overrides_for
 from parallel.starting.launch import expected_place, open_world
@@ -35,21 +34,24 @@ class Loaded:
         header = read_model(locate(config.model), overrides) if alone else model_header(config.model, overrides)
         family = family_of(header)
         self.family, self.tokenizer = family, Tokenizer(header.metadata)
-        self.adapters, adapter_paths = check_adapters(config.lora, family)  # by name, in the order given
+        if config.prompt is not None and config.chat_template:
+            self.tokenizer.expect_chat()
+        if config.task == "serve":
+            self.tokenizer.expect_many()
+        adapters = read_adapters(config.lora, family)
+        self.adapters = adapters.by_name
 
         place = Place() if alone else expected_place(config.mapping.fewest_ranks)
         device = hardware.device_type(config.device, config.kernels)
-        planner = Planner(job_for(config, family, device, adapter_paths), family)
-        # Replicas are made only where the user asks for them.
-        request = replace(config.mapping, dp_size=config.mapping.dp_size or 1)
-        planner.check(request, config.memory, place.size)
+        planner = Planner(job_for(config, family, device, adapters.paths), family, adapters.contents)
+        planner.check(config.mapping, config.memory, place.size)
         header.metadata.check_overrides()
 
         with ExitStack() as stack:
             world = World(place) if alone else stack.enter_context(open_world(place.size))
             answers = survey_ranks(world, device, config.threads)
             seats = cluster_of(answers, world.place.hosts).seats(place.size, config.memory, process_bytes(answers))
-            plan = ranked(planner.plans(request, seats))[0]
+            plan = next(planner.ranking(config.mapping, seats))
             if problem := plan.problem():
                 raise UserError(problem)
             _announce(plan, device)

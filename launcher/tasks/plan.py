@@ -4,7 +4,6 @@ import gc
 import shlex
 from collections import Counter
 from dataclasses import replace
-from itertools import groupby
 from typing import Any
 
 from rich import box
@@ -13,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from launcher import sbatch
-from launcher.engine.adapters import check_adapters
+from launcher.engine.adapters import read_adapters
 from launcher.engine.capacity import size_cache
 from launcher.engine.jobs import job_for
 from launcher.settings import Config, flatten, leaves
@@ -25,7 +24,7 @@ from models.families import family_of
 from models.sources.remote import header_of
 from parallel import hardware, memory
 from parallel.planner.cluster import Cluster
-from parallel.planner.plans import Plan, Planner, ranked
+from parallel.planner.plans import Plan, Planner
 from parallel.planner.survey import this_machine
 from parallel.planner.words import offloading, overrides_for, size
 from parallel.request import MappingRequest
@@ -55,9 +54,10 @@ def _plan(config: Config) -> int:
                 f"device={config.device} does not match the cluster, which runs on {cluster.device}. Leave it out."
             )
     process = memory.rss()
-    planner = Planner(job_for(config, family, cluster.device, check_adapters(config.lora, family)[1]), family)
+    adapters = read_adapters(config.lora, family)
+    planner = Planner(job_for(config, family, cluster.device, adapters.paths), family, adapters.contents)
     seats = cluster.seats(_world_size(config.mapping, cluster), config.memory, process)
-    best, *_ = plans = _worth_listing(planner.plans(config.mapping, seats))
+    best, *_ = plans = list(planner.ranking(config.mapping, seats))
     fastest = max(plans, key=lambda plan: (plan.seems_to_fit, plan.estimate.batch))
 
     _show(_ranks(best))
@@ -86,17 +86,6 @@ def _world_size(request: MappingRequest, cluster: Cluster) -> int:
     if (fewest := request.fewest_ranks) > cluster.size:
         raise UserError(f"The mapping has {fewest} ranks, and the cluster {cluster.size}. Name a larger cluster=.")
     return fewest if (request.stages and request.tp_size) or cluster.size % fewest else cluster.size
-
-
-def _worth_listing(plans: list[Plan]) -> list[Plan]:
-    """As in a run, replicas come second. Past the two smallest sizes that hold the weights, they only get fewer."""
-    plans.sort(key=lambda plan: plan.mapping.dp_size)
-    fewest, *others = (list(group) for _, group in groupby(plans, lambda plan: plan.mapping.dp_size))
-    replicated, holding = [], 0
-    while others and holding < 2:
-        replicated += (group := others.pop())
-        holding += any(plan.seems_to_fit and not plan.seems_to_offload for plan in group)
-    return ranked(fewest) + ranked(replicated)
 
 
 def _context(config: Config, plan: Plan, model_context: int) -> int:

@@ -27,6 +27,9 @@ class SentencePieces:
         words = self._words((self.prefix + text).replace(" ", _SPACE))
         return [token for word in words for token in encode_word(word)]
 
+    def prepare(self) -> None:
+        _ = self._neighbours
+
     def decode(self, spelling: str) -> bytes:
         return spelling.replace(_SPACE, " ").encode()
 

@@ -16,6 +16,7 @@ MARKERS = frozenset(
     | {"<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>", "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"}
 )
 _CONTROL = (TokenType.CONTROL, TokenType.UNKNOWN)
+SPECIAL = frozenset({*_CONTROL, TokenType.USER_DEFINED})
 _BARRED_TAG, _TAG = re.compile(r"<[|｜].+[|｜]>"), re.compile(r"<.+>|\[.+]")
 _OWN_ROLES = ("system", "developer", "assistant")
 # From here on come rare ideographs, which a template's trim, upper, tojson and repr all leave alone.
@@ -29,7 +30,7 @@ class Specials:
         found = [
             (spelling, token, kind in _CONTROL or _is_structure(spelling, template))
             for token, (spelling, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True))
-            if spelling and (kind in _CONTROL or kind == TokenType.USER_DEFINED)
+            if kind in SPECIAL and spelling
         ]
         self._longest_first = sorted(found, key=lambda special: -len(special[0].encode()))
         self.reserved = [spelling for spelling, _, reserved in found if reserved]

@@ -63,6 +63,11 @@ class ChatTemplate:
         self._lock = threading.Lock()
         self._idle: _Worker | None = None
 
+    def start(self) -> None:
+        """Have the process get ready while this one does other work."""
+        with self._lock:
+            self._idle = self._idle or _Worker()
+
     def render(self, variables: dict[str, Any]) -> str:
         """`variables` are JSON values. Any thread may call this."""
         limits = {"max_seconds": MAX_SECONDS, "max_characters": self._max_characters}

@@ -12,7 +12,7 @@ from gguf import TokenType
 
 from launcher.text.byte_pairs import BytePairs
 from launcher.text.sentence_pieces import SentencePieces
-from launcher.text.specials import MARKERS, Mask, Specials
+from launcher.text.specials import MARKERS, SPECIAL, Mask, Specials
 from launcher.text.template import ChatTemplate
 from launcher.text.vocabulary import Vocabulary
 from models.errors import UserError
@@ -24,7 +24,6 @@ _SLICE, _SELDOM_IN_A_TOKEN = 1 << 16, 8  # characters
 
 _MODELS: dict[str, type[BytePairs | SentencePieces]] = {"gpt2": BytePairs, "llama": SentencePieces}
 _BYTE_TOKENS = {f"<0x{byte:02X}>": bytes([byte]) for byte in range(256)}
-_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
 
 
 class TooLong(UserError):
@@ -56,6 +55,15 @@ class Tokenizer:
         self.adds_bos: bool = bool(self._start)
         self.has_chat_template: bool = self._template.in_file
         self.chat_template: str = self._template.source
+
+    def expect_chat(self) -> None:
+        """Returns at once, and the first `encode_chat` will be quicker."""
+        if self.has_chat_template:
+            self._template.start()
+
+    def expect_many(self) -> None:
+        """Build now whatever a long text needs, so that no later one is held up."""
+        self._model.prepare()
 
     def encode(self, text: str, ends: bool = True, context: int | None = None) -> list[int]:
         """Raw text: special tokens are parsed. With `ends`, BOS and EOS are added where the file asks for them."""
@@ -102,7 +110,7 @@ class Tokenizer:
         """Undoes `encode`, token by token: special tokens are spelt out, and a space that it added is left out."""
         added = self._model.prefix.encode()
         for token in tokens:
-            if token < self.vocab_size and self._vocabulary.types[token] in _SPECIAL:
+            if token < self.vocab_size and self._vocabulary.types[token] in SPECIAL:
                 piece, added = self._spelling(token).encode(), self._model.prefix.encode()
             else:
                 piece, added = self.piece(token).removeprefix(added), b""

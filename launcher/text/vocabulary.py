@@ -36,11 +36,12 @@ class Vocabulary:
         roles = {role: self._special_id(role, default_ids.get(role)) for role in ("bos", *_END_ROLES)}
         self.bos, self.eos = roles["bos"], roles["eos"]
         end_ids = {token for role in _END_ROLES if (token := roles[role]) is not None}
+        control = _END_SPELLINGS | _INFILL_SPELLINGS
         for token, spelling in enumerate(self.tokens):
-            if spelling in _END_SPELLINGS:
-                end_ids.add(token)
-            if spelling in _END_SPELLINGS or spelling in _INFILL_SPELLINGS:
+            if spelling in control:
                 self.types[token] = TokenType.CONTROL
+                if spelling in _END_SPELLINGS:
+                    end_ids.add(token)
         self.end_ids = frozenset(end_ids)
 
     def per_token(self, key: str, kind: type[T], default: T) -> list[T]:

@@ -80,11 +80,11 @@ class _Array:
         return self._strings()
 
     def _strings(self) -> Iterator[str]:
-        raw, end = self.raw, 0
-        while end < len(raw):
+        raw, end, size, unpack = self.raw, 0, len(self.raw), _LENGTH.unpack_from
+        while end < size:
             start = end + 8
-            end = start + _LENGTH.unpack_from(raw, end)[0]
-            yield raw[start:end].decode(errors="replace")
+            end = start + unpack(raw, end)[0]
+            yield raw[start:end].decode("utf-8", "replace")
 
     def __repr__(self) -> str:
         return "an array"

@@ -1,13 +1,16 @@
 """A mapping on given hardware, and the choice among mappings."""
 
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 
 import torch
 
-from models.adapters.loading import attach, read_adapter
+from models.adapters.contents import Contents
+from models.adapters.loading import attach
 from models.families.base import Family
 from models.offload.placement import apply_rules
 from models.stage import Stage
@@ -75,10 +78,10 @@ class Plan:
 
 
 class Planner:
-    def __init__(self, job: Job, family: Family) -> None:
-        """The job's mapping and rooms are yet to be filled in."""
+    def __init__(self, job: Job, family: Family, adapters: Sequence[Contents] = ()) -> None:
+        """The job's mapping and rooms are yet to be filled in. `adapters` are what its adapters' files hold."""
         self._job, self._family, self._whole = job, family, Stage.whole(family)
-        self._adapters = [read_adapter(path, family) for path in job.adapters]
+        self._adapters = adapters
         self._footprints: dict[tuple[range, Shard, Room], Footprint] = {}
         applied = apply_rules(self._whole, job.rules).applied
         for number, rule in enumerate(job.rules):
@@ -87,13 +90,29 @@ class Planner:
                 log.warning("Placement rule %d matches no module that the rules before it leave: %s", number + 1, said)
 
     def check(self, request: MappingRequest, budgets: MemoryRequest, ranks: int) -> None:
-        """Refuse what is wrong on any hardware, before there are ranks to ask."""
-        possible_mappings(self._family, self._whole, request, [1] * ranks)
+        """Refuse what is wrong on any hardware, before there are ranks to ask. A run adds no replicas unasked."""
+        possible_mappings(self._family, self._whole, replace(request, dp_size=request.dp_size or 1), [1] * ranks)
         budgets.of(0, ranks)
 
     def plans(self, request: MappingRequest, seats: Sequence[Seat]) -> list[Plan]:
         mappings = possible_mappings(self._family, self._whole, request, [_capacity(seat.room) for seat in seats])
         return [Plan(replace(self._job, mapping=mapping), seats, self._footprint) for mapping in mappings]
+
+    def ranking(self, request: MappingRequest, seats: Sequence[Seat]) -> Iterator[Plan]:
+        """The plans with the fewest replicas, best first: a run takes the first. Then those with more, best first.
+
+        Past the two smallest sizes of replica that hold the weights, replicas only get fewer, and are left out.
+        """
+        replicas = attrgetter("mapping.dp_size")
+        fewest, *others = (
+            list(same) for _, same in groupby(sorted(self.plans(request, seats), key=replicas), replicas)
+        )
+        yield from ranked(fewest)
+        replicated, holding = [], 0
+        while others and holding < 2:
+            replicated += (group := others.pop())
+            holding += any(plan.seems_to_fit and not plan.seems_to_offload for plan in group)
+        yield from ranked(replicated)
 
     def _footprint(self, mapping: Mapping, rank: int, room: Room) -> Footprint:
         if (key := (mapping.layers(rank), mapping.shard(rank), room)) not in self._footprints:

@@ -1,9 +1,32 @@
 """A program's first heavy imports."""
 
+import ctypes
 import gc
+import importlib.util
+import os
 import sys
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+
+
+def preload_torch() -> None:
+    """Load torch's largest library on another core: an eighth of `import torch`, and the only part without Python.
+
+    The library reads the environment, so set no variable before torch is imported. What fails is left to that import.
+    """
+    if "torch" in sys.modules or (spec := importlib.util.find_spec("torch")) is None or spec.origin is None:
+        return
+    folder = Path(spec.origin).with_name("lib")
+    dlopen = ctypes.CDLL(None).dlopen  # unlike `CDLL(path)`, it lets other threads run
+    dlopen.restype = ctypes.c_void_p
+
+    def load() -> None:  # in torch's own order and modes
+        if dlopen(bytes(folder / "libtorch_global_deps.so"), os.RTLD_NOW | os.RTLD_GLOBAL):
+            dlopen(bytes(folder / "libtorch_cpu.so"), os.RTLD_NOW)
+
+    threading.Thread(target=load, name="preload").start()
 
 
 @contextmanager

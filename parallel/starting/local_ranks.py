@@ -1,9 +1,10 @@
 """The processes behind a local world: torchrun's agent, and under it ranks 1 and up.
 
-agent FOLDER COUNT PID    start COUNT followers through torchrun, until rank 0, PID, closes standard input
-follower FOLDER           one of them
+agent PID          read [COUNT, FOLDER] from rank 0, PID, and run COUNT followers until it closes standard input
+follower FOLDER    one of them
 """
 
+import json
 import logging
 import math
 import os
@@ -23,11 +24,14 @@ from parallel.watchdog.wire import Meeting
 _YEAR_S = 365 * 24 * 3600
 
 
-def agent(folder: str, count: str, rank_0: str) -> int:
+def agent(rank_0: str) -> int:
     with importing_torch():
         from torch.distributed import run as torchrun
         from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    if not (order := sys.stdin.readline()):
+        return 0
+    count, folder = json.loads(order)
     logging.disable()  # torchrun's account of a failure is pages long, and numbers the ranks from 0
     os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     threading.Thread(target=_end_with_rank_0, daemon=True).start()

@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants
-
 from models.errors import UserError
 from models.families.base import Family
-from models.sources import hub
 from models.sources.locate import locate, repo_and_tag
 from models.stage import weights_of
 from models.weights.fingerprint import fingerprint
@@ -90,6 +87,8 @@ class OwnFiles:
 
     def fetch(self, path: Path) -> None:
         if self._repo is not None:
+            from models.sources import hub  # slow to import
+
             _, _, revision, *name = path.relative_to(_hub_cache()).parts  # models--org--repo/snapshots/REVISION/NAME
             hub.download(self._repo, revision, "/".join(name))
 
@@ -111,4 +110,6 @@ def require_parts(family: Family, mapping: Mapping, rank: int, files: OwnFiles |
 
 
 def _hub_cache() -> Path:
+    from huggingface_hub import constants
+
     return Path(constants.HF_HUB_CACHE).absolute()

@@ -1,5 +1,6 @@
 import io
 import json
+import math
 import random
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import tokenizers
 from gguf import TokenType
 from huggingface_hub import hf_hub_download
 
+from launcher.text import byte_pairs
 from launcher.text.tokenizer import MAX_CHARACTERS
 from models.errors import UserError
 from tests.launcher.text.vocabularies import (
@@ -39,7 +41,12 @@ def sentence_pieces(scores, **keys):
     return tokenizer_of(**defaults | {"token_type": [2, 3, 3] + [1] * len(scores)} | keys)
 
 
-def test_smollm2_gives_the_ids_of_its_own_tokenizer():
+@pytest.fixture(params=["in Python", "by the library"])
+def either_merger(request, monkeypatch):
+    monkeypatch.setattr(byte_pairs, "_FIRST_CHARACTERS", math.inf if request.param == "in Python" else -1)
+
+
+def test_smollm2_gives_the_ids_of_its_own_tokenizer(either_merger):
     path = hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
     original = tokenizers.Tokenizer.from_file(path)
     tokens = [original.id_to_token(token) for token in range(original.get_vocab_size())]
@@ -117,7 +124,7 @@ def test_the_longest_special_token_wins_even_if_it_starts_later():
     assert tokenizer.encode("abcd ab") == [*b"a", EXTRA + 1, *b" ", EXTRA]
 
 
-def test_only_some_families_keep_a_known_word_whole():
+def test_only_some_families_keep_a_known_word_whole(either_merger):
     assert byte_level(normal("ab"), pre="llama-bpe").encode("ab") == [BOS, EXTRA]
     assert byte_level(normal("ab"), pre="qwen2").encode("ab") == [*b"ab"]
 
@@ -135,12 +142,12 @@ def test_end_tokens_are_known_by_key_or_by_spelling():
     assert (tokenizer.encode("<|eot_id|>"), tokenizer.piece(EXTRA)) == ([EXTRA], b"")
 
 
-def test_a_missing_byte_is_dropped_and_keeps_its_neighbours_apart():
+def test_a_missing_byte_is_dropped_and_keeps_its_neighbours_apart(either_merger):
     tokenizer = tokenizer_of(model="gpt2", pre="gpt-2", tokens=["!", "?", "!?"], merges=["! ?"])
     assert tokenizer.encode("!?!\x04?") == [2, 0, 1]
 
 
-def test_odd_merges_act_as_in_llama_cpp():
+def test_odd_merges_act_as_in_llama_cpp(either_merger):
     # "ab" is no token, so it falls apart again, but it has kept b from joining c.
     assert byte_level(normal("bc"), merges=["a b", "b c"]).encode("abc") == [*b"abc"]
     assert byte_level(normal("ab", "bc"), merges=["ab", "", "a b", "b c", "a b"]).encode("abc") == [EXTRA, *b"c"]
@@ -191,6 +198,12 @@ def test_text_that_cannot_be_encoded():
         byte_level().encode("a\udc80")
     with pytest.raises(UserError, match=f"the limit is {MAX_CHARACTERS}"):
         byte_level().encode(" " * (MAX_CHARACTERS + 1))
+
+
+def test_a_long_word_of_byte_pairs_between_short_ones():
+    tokenizer = byte_level(normal("aa"), merges=["a a"])
+    for pairs in (1, 5000, 1):
+        assert tokenizer.encode("aa" * pairs + "a") == [*[EXTRA] * pairs, *b"a"]
 
 
 def test_a_long_word_of_sentence_pieces():
