@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from models.adapters.contents import Contents
 from models.adapters.loading import check_adapter, read_adapter
+from models.disk import user_path
 from models.errors import UserError
 from models.families.base import Family
 
@@ -52,4 +53,4 @@ def adapter_paths(lora: Any) -> dict[str, Path]:
 def _path(text: Any) -> Path:
     if not isinstance(text, str | os.PathLike) or not text:
         raise UserError(f"lora= holds {text!r}, which is not a path. Give one, a list of them, or {{name:path,...}}.")
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
+    return user_path(text)

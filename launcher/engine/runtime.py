@@ -1,6 +1,5 @@
 """A model loaded on its ranks, from a `Config`. The tasks and the Python API both run on this."""
 
-import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
@@ -67,7 +66,7 @@ class Runtime:
     ) -> Iterator[Sequence]:
         """`samples` in a row for each prompt. `first_index` is the first prompt's place in its batch."""
         self._check_bias(sampling)
-        adapter, seed = adapter or self.adapter, secrets.randbits(63) if sampling.seed is None else sampling.seed
+        adapter, seed = adapter or self.adapter, sampling.pick_seed()
         for index, (id, ids, error) in enumerate(self.tokenized(prompts), first_index):
             error = error or self._misfit(ids, adapter, room=1)
             for sample in range(samples):

@@ -16,8 +16,7 @@ class TextStream:
     """Holds back a partial UTF-8 character, and whatever may turn out to be the start of a stop string."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._stop = [string for string in stop if string]
+        self._tokenizer, self._stop = tokenizer, stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.stopped = False  # a stop string was found; it and all that follows are cut

@@ -8,6 +8,8 @@ from gguf import GGMLQuantizationType as QuantType
 from gguf import quants
 from torch import Tensor
 
+from models.kernels.reference.dequantize import grid_of
+
 _OFFSET = 64  # of the types whose levels are unsigned bytes: see TYPES in native/quantized.h
 
 
@@ -19,10 +21,9 @@ def table_for(kind: QuantType) -> Tensor | None:
         return _table(np.array(quants.MXFP4.kvalues) + _OFFSET)
     if not kind.name.startswith("IQ"):
         return None
-    traits = getattr(quants, kind.name)
-    traits.init_grid()
-    levels, codes = np.unique(traits.grid, return_inverse=True)
-    codes = codes.reshape(traits.grid_shape)
+    grid = grid_of(kind.name)
+    levels, codes = np.unique(grid, return_inverse=True)
+    codes = codes.reshape(grid.shape)
     if codes.shape[1] == 8:
         codes = codes[:, :4] | codes[:, 4:] << 4
     levels = np.pad(levels, (0, 8 - len(levels)))

@@ -15,7 +15,7 @@ def test_bytes_that_form_no_character_are_replaced():
 
 
 def test_text_is_held_only_while_it_may_start_a_stop_string():
-    stream = TextStream(byte_level(), stop=["aab", ""])
+    stream = TextStream(byte_level(), stop=["aab"])
     assert [stream.push(token) for token in b"xaaaca"] == ["x", "", "", "a", "aac", ""]
     assert (stream.finish(), stream.stopped) == ("a", False)
 
