@@ -15,6 +15,7 @@ from tests.editing import Editable
 TEXT = random.Random(0).choices(range(3, 290), k=90)
 PROMPT, NEW_TOKENS = TEXT[:13], 8
 EXACT = {"kernels": "reference", "dtype": "float32"}
+FLOAT_KERNELS = {"kernels": "cpu", "dtype": "float32"}  # on F32 weights these round nothing
 EXACT_TOLERANCE = 3e-4
 
 
@@ -53,11 +54,13 @@ class Zoo:
 
     def dequantized(self, family, quant):
         """A quantized file, with the answers of the gguf package's float32 copy of its weights on one rank."""
-        path, twin = self.get(family, quant).path, self.folder / f"{family}-{quant}-twin.gguf"
+        path = self.get(family, quant).path
+        twin, answers = (self.folder / f"{family}-{quant}-twin.{end}" for end in ("gguf", "json"))
         with FileLock(self.folder / f"{family}.lock"):
-            if not twin.exists():
+            if not answers.exists():
                 Editable(path).dequantize().save(twin)
-        with Engine(twin, device="cpu", threads=1, **EXACT) as engine:
-            [scored] = engine.score({"prompt_ids": TEXT})
-            [made] = engine.generate({"prompt_ids": PROMPT}, max_tokens=NEW_TOKENS, ignore_eos=True)
-        return Specimen(path, scored["logprobs"], made["token_ids"])
+                with Engine(twin, device="cpu", threads=1, **EXACT) as engine:
+                    [scored] = engine.score({"prompt_ids": TEXT})
+                    [made] = engine.generate({"prompt_ids": PROMPT}, max_tokens=NEW_TOKENS, ignore_eos=True)
+                answers.write_text(json.dumps([scored["logprobs"], made["token_ids"]]))
+        return Specimen(path, *json.loads(answers.read_text()))

@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
@@ -12,6 +13,8 @@ from launcher.settings.keys import in_words
 from models.errors import UserError
 
 T = TypeVar("T")
+
+_adapter = cache(TypeAdapter)  # building one takes longer than a short generation
 
 
 def leaves(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
@@ -40,7 +43,7 @@ def unknown_key(key: str) -> UserError:
 
 def validate(kind: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
     try:
-        return TypeAdapter(kind).validate_python(values, extra="forbid")
+        return _adapter(kind).validate_python(values, extra="forbid")
     except ValidationError as failure:
         error = failure.errors()[0]
     key = prefix + ".".join(map(str, error["loc"]))

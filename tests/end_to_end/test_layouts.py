@@ -1,5 +1,6 @@
 import json
 import random
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -9,11 +10,10 @@ from tests import tiny
 from tests.editing import Editable
 from tests.models.test_families import OTHER_LAYOUTS
 from tests.running import run, torchrun
-from tests.zoo import EXACT, EXACT_TOLERANCE, NEW_TOKENS, PROMPT, TEXT, Specimen, oracle
+from tests.zoo import EXACT, EXACT_TOLERANCE, FLOAT_KERNELS, NEW_TOKENS, PROMPT, TEXT, Specimen, oracle
 
 ROWS = [{"prompt_ids": ids} for ids in (PROMPT, TEXT[30:], TEXT[:2])]
 SAMPLING = {"max_tokens": NEW_TOKENS, "ignore_eos": True}
-FLOAT_KERNELS = {"kernels": "cpu", "dtype": "float32"}  # on F32 weights these round nothing
 EXPERTS = ["mixtral", "qwen2moe", "deepseek-v3"]
 
 
@@ -44,6 +44,12 @@ def cases_for(zoo, folder, ranks):
     return cases
 
 
+@cache
+def drawn_by_one_rank(path):
+    with Engine(path, threads=1, sampling=SAMPLING, **EXACT) as engine:
+        return [row["token_ids"] for row in engine.generate(ROWS, temperature=1.2, top_p=0.9, seed=0)]
+
+
 @pytest.mark.parametrize("ranks", [2, 3, 4])
 def test_every_layout_gives_the_answers_of_transformers(zoo, tmp_path, ranks):
     cases = cases_for(zoo, tmp_path, ranks)
@@ -66,9 +72,7 @@ def test_every_layout_gives_the_answers_of_transformers(zoo, tmp_path, ranks):
         assert answer["greedy"][0]["token_ids"] == specimen.greedy, name
         sizes = [rank["weight_bytes"] for rank in answer["report"]["ranks"]]
         assert len(sizes) == ranks and max(sizes) < 0.75 * specimen.path.stat().st_size, name
-        with Engine(specimen.path, threads=1, sampling=SAMPLING, **EXACT) as one_rank:
-            drawn = one_rank.generate(ROWS, temperature=1.2, top_p=0.9, seed=0)
-        assert [row["token_ids"] for row in answer["drawn"]] == [row["token_ids"] for row in drawn], name
+        assert [row["token_ids"] for row in answer["drawn"]] == drawn_by_one_rank(specimen.path), name
 
 
 def test_ranks_with_nothing_to_hold_still_take_part(tmp_path):

@@ -3,11 +3,11 @@ import json
 from tests.end_to_end import draw_on_mappings
 from tests.end_to_end.draw_on_mappings import draw
 from tests.running import run, torchrun
-from tests.zoo import EXACT
+from tests.zoo import FLOAT_KERNELS
 
 
 def test_a_seeded_run_gives_the_same_tokens_on_every_mapping_whatever_the_batch_holds(zoo, tmp_path):
-    base = {"model": str(zoo.get("qwen2").path), "threads": 1, **EXACT}
+    base = {"model": str(zoo.get("qwen2").path), "threads": 1, **FLOAT_KERNELS}
     alone = draw(base | {"engine": {"max_seqs": 1, "prefix_cache": False}})
     assert len({tuple(tokens) for _, tokens in alone["rows"]}) == 19
     assert draw(base, first=6)["rows"] == alone["rows"][12:]

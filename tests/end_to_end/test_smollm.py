@@ -2,6 +2,7 @@
 
 import random
 from contextlib import closing
+from itertools import pairwise
 
 import torch
 import transformers
@@ -43,11 +44,13 @@ def test_both_stages_compute_at_once():
     long_prompt = [Prompt(0, ids=pick.choices(range(100, 9000), k=640))]
     short_prompts = [Prompt(n, ids=[100 + n]) for n in range(8)]
     with closing(Runtime(config)) as runtime:
-        seen = 0
         for prompts, new_tokens in [(long_prompt, 1), (short_prompts, 16)]:
+            runtime.pipeline.call("inspect", "keep_marks", 1000)
             list(runtime.rows(runtime.generations(prompts, Sampling(max_tokens=new_tokens, ignore_eos=True))))
-            first, second = (spans[seen:] for spans in runtime.pipeline.call("spans"))
-            seen += len(first)
+            first, second = (
+                [(start, end) for (start, activity), (end, _) in pairwise(marks) if activity == "compute"]
+                for marks in runtime.pipeline.call("inspect", "marks")
+            )
             # The first stage is at work on step n + 1 while the second is on step n.
             together = [a[0] < b[1] and b[0] < a[1] for a, b in zip(first[1:], second[:-1], strict=True)]
             assert len(together) >= 9 and sum(together) > len(together) / 2

@@ -29,7 +29,7 @@ def test_two_ranks(zoo, tmp_path, subtests):
     model = Editable(specimen.path)
     model.keys["tokenizer.chat_template"] = QWEN
     settings = [f"model={model.save(tmp_path / 'tiny.gguf')}", "mapping.tp_size=2", "dtype=float32"]
-    with started(*GGUFRUN, *settings, "kernels=reference", "engine.context=512") as server:
+    with started(*GGUFRUN, *settings, "kernels=cpu", "engine.context=512") as server:
         for check in (echo, text, chat, sampling, stop_strings, schema, reasoning, tools, other_routes):
             with subtests.test(check.__name__):
                 check(server, specimen)
