@@ -40,22 +40,23 @@ class Zoo:
         self.folder = folder
         folder.mkdir(exist_ok=True)
 
-    def get(self, family, quant="F32"):
+    def get(self, family, quant="F32", layers=None):
         """The answers are those of the weights before they were quantized."""
-        source, path, answers = (self.folder / f"{family}{end}" for end in ("", f"-{quant}.gguf", ".json"))
+        name, changes = (f"{family}-{layers}", {"num_hidden_layers": layers}) if layers else (family, {})
+        source, path, answers = (self.folder / f"{name}{end}" for end in ("", f"-{quant}.gguf", ".json"))
         with FileLock(self.folder / f"{family}.lock"):
             if not answers.exists():
                 from tests import tiny  # transformers is slow to import
 
-                answers.write_text(json.dumps(oracle(tiny.build(family, source))))
+                answers.write_text(json.dumps(oracle(tiny.build(family, source, **changes))))
             if not path.exists():
                 convert(source, path, quant)
         return Specimen(path, *json.loads(answers.read_text()))
 
-    def dequantized(self, family, quant):
+    def dequantized(self, family, quant, layers=None):
         """A quantized file, with the answers of the gguf package's float32 copy of its weights on one rank."""
-        path = self.get(family, quant).path
-        twin, answers = (self.folder / f"{family}-{quant}-twin.{end}" for end in ("gguf", "json"))
+        path = self.get(family, quant, layers).path
+        twin, answers = (self.folder / f"{path.stem}-twin.{end}" for end in ("gguf", "json"))
         with FileLock(self.folder / f"{family}.lock"):
             if not answers.exists():
                 Editable(path).dequantize().save(twin)

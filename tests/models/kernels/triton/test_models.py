@@ -50,12 +50,13 @@ def test_one_broken_variant_is_caught(device, broken, label, fault):
         choose("triton", device, torch.float32, needs)
 
 
-@pytest.mark.parametrize(("family", "ranks"), [("llama", 2), ("deepseek-v3", 1)])
+# One layer of each kind, because the interpreter is slow.
+@pytest.mark.parametrize(("family", "layers", "ranks"), [("llama", 1, 2), ("deepseek-v3", 2, 1)])
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_a_whole_model(zoo, tmp_path, where, family, ranks):
+def test_a_whole_model(zoo, tmp_path, where, family, layers, ranks):
     if where == "cuda" and torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPU(s)")
-    specimen = zoo.dequantized(family, "Q4_0")
+    specimen = zoo.dequantized(family, "Q4_0", layers)
     rows = write_rows(tmp_path / "in.jsonl", [{"prompt_ids": TEXT[:5]}])
     # A step of three tokens takes the prefill kernels, and a shorter one the matrix-vector kernel.
     settings = ["task=score", "kernels=triton", "dtype=float32", "engine.max_batch_tokens=3", f"device={where}"]
