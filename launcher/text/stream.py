@@ -32,6 +32,8 @@ class TextStream:
         return text
 
     def _release(self, new: str) -> str:
+        if not self._stop:
+            return new
         if self.stopped:
             return ""
         text = self._held + new

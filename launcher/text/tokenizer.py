@@ -49,6 +49,7 @@ class Tokenizer:
         self._template = ChatTemplate(metadata, MAX_CHARACTERS)
         self._start = _added(vocabulary, "bos", vocabulary.bos, self._model.add_bos)
         self._end = _added(vocabulary, "eos", vocabulary.eos, False)
+        self._pieces: dict[int, bytes] = {}
 
         self.vocab_size: int = len(vocabulary.tokens)
         self.end_ids: frozenset[int] = vocabulary.end_ids
@@ -93,6 +94,11 @@ class Tokenizer:
 
     def piece(self, token: int) -> bytes:
         """What a token prints, which may be part of a character. A model may have more rows than there are tokens."""
+        if (piece := self._pieces.get(token)) is None:
+            piece = self._pieces[token] = self._piece(token)
+        return piece
+
+    def _piece(self, token: int) -> bytes:
         if not 0 <= token < self.vocab_size:
             return b""
         spelling = self._vocabulary.tokens[token]

@@ -6,6 +6,8 @@
 import math
 import mmap
 import struct
+import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +26,7 @@ MAX_TENSORS = 1 << 17
 MAX_ARRAY_ITEMS = 1 << 22
 MAX_HEADER_BYTES = 1 << 28
 
+_SLOW_TO_PARSE = 1 << 20  # bytes
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _LENGTH = struct.Struct("<Q")
 
@@ -193,9 +196,23 @@ def parse_header(path: Path, data: Data) -> Header:
     return _Parser(path, data).header()
 
 
+_with_vocabulary: deque[tuple[Header, object]] = deque(maxlen=2)  # a model's, and its draft model's
+
+
 def read_header(path: Path) -> Header:
+    """Finding a model, resuming and loading each ask for it. A large one is parsed again only if it has changed."""
     with mapped(path) as data:
-        return parse_header(path, data)
+
+        def state(header: Header) -> object:
+            return len(data), zlib.crc32(data[: header.length])
+
+        for header, before in tuple(_with_vocabulary):
+            if header.path == path and state(header) == before:
+                return header
+        header = parse_header(path, data)
+        if header.length > _SLOW_TO_PARSE:
+            _with_vocabulary.append((header, state(header)))
+        return header
 
 
 @contextmanager

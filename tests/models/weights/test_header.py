@@ -9,6 +9,7 @@ from gguf import GGMLQuantizationType as QuantType
 from launcher import Engine, UserError
 from models.families import family_of
 from models.stage import Stage
+from models.weights.header import read_header
 from models.weights.parts import read_model
 from tests.editing import Editable
 from tests.zoo import EXACT, EXACT_TOLERANCE, TEXT
@@ -132,3 +133,17 @@ def test_a_part_in_the_wrong_place_is_named(parts):
 def test_a_renamed_part_is_refused(parts):
     with pytest.raises(UserError, match="one of 3 parts"):
         read_model(parts[0].rename(parts[0].with_name("model.gguf")))
+
+
+def test_a_large_header_is_parsed_once_unless_it_changes(tmp_path):
+    writer = gguf.GGUFWriter(path := tmp_path / "large.gguf", "llama")
+    writer.add_string("text", "a" * (2 << 20))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    assert read_header(path) is read_header(path)
+    path.write_bytes(path.read_bytes()[:-1] + b"b")
+    assert read_header(path).metadata.get("text", str).endswith("ab")
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(UserError, match="truncated"):
+        read_header(path)
