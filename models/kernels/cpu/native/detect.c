@@ -25,4 +25,18 @@ EXPORT bool ggufrun_runs_avx512(void) {
 EXPORT bool ggufrun_runs_avx512_vnni(void) { return ggufrun_runs_avx512() && HAS("avx512vnni"); }
 #endif
 
+#if defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+
+EXPORT bool ggufrun_runs_neon(void) {
+    int has = 0;
+    size_t size = sizeof has;
+    return sysctlbyname("hw.optional.arm.FEAT_DotProd", &has, &size, NULL, 0) == 0 && has;
+}
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+EXPORT bool ggufrun_runs_neon(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+#endif
+
 EXPORT bool ggufrun_runs_portable(void) { return true; }

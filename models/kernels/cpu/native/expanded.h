@@ -6,7 +6,7 @@
 static void expand_block(Format f, const vu *block, Matrix out) {
     const vf *factors = (const vf *)block + factors_at(f);
     // Signed bytes are expanded as unsigned ones with an offset.
-    const uint32_t flip = run_of(f) == SIGNED ? 0x80808080 : 0;
+    const uint32_t flip = !VNNI && f.run == SIGNED ? 0x80808080 : 0;
     const int offset = f.run == SIGNED ? 128 : f.offset, groups = groups_of(f);
     for (int g = 0; g < groups; g++) {
         vf scale = factors[0], minimum = {0};

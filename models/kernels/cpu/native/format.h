@@ -17,8 +17,8 @@ typedef struct {
 // The run of types whose bytes are too large even for that. They are signed, with no offset.
 enum { SIGNED = 4 };
 
-// VNNI sums in 32 bits, but takes only unsigned weights.
-INLINE int run_of(Format f) { return VNNI ? f.group : f.run; }
+// VNNI takes only unsigned weights. NEON takes only signed ones, so the other types' bytes stay below 128.
+INLINE int run_of(Format f) { return WIDE_SUMS ? f.group : f.run; }
 INLINE int offset_of(Format f) { return VNNI && f.run == SIGNED ? 128 : f.offset; }
 INLINE int groups_of(Format f) { return f.block / f.group; }
 INLINE int pairs_of(Format f) { return f.minima ? (groups_of(f) + 1) / 2 : 0; }
@@ -62,7 +62,7 @@ INLINE void round_block(Format f, const float *x, Word *out) {
     for (int r = 0; offset && r < f.block / run; r++) {
         sum_bytes(out + r * run / 4, run, &low, &high);
         Word halves = (uint16_t)(-offset * low) | (Word)(-offset * high) << 16;
-        out[starts_at(f) + r] = VNNI ? (Word)(-offset * (low + high)) : halves;
+        out[starts_at(f) + r] = WIDE_SUMS ? (Word)(-offset * (low + high)) : halves;
     }
     for (int g = 0; f.minima && g < groups_of(f); g++) {
         sum_bytes(out + g * f.group / 4, f.group, &low, &high);
@@ -78,14 +78,18 @@ INLINE vsums start_run(Format f, const Word *x, int run) {
     return (vsums)splat(offset_of(f) ? x[starts_at(f) + run] : 0);
 }
 
-INLINE vsums add_values(Format f, vsums sums, vu values, vu x) {
-    return run_of(f) == SIGNED ? dot_signed_bytes(values, x) : dot_bytes(sums, values, x);
+// `x` is word `i` of its run.
+INLINE vsums add_values(Format f, vsums sums, vu values, const Word *x, int i) {
+#if !WIDE_SUMS
+    if (f.run == SIGNED) return dot_signed_bytes(values, splat(*x));
+#endif
+    return dot_bytes(sums, values, x, i);
 }
 
-INLINE vu prepare_scale(vu scale) { return VNNI ? scale : both_halves(scale); }
+INLINE vu prepare_scale(vu scale) { return WIDE_SUMS ? scale : both_halves(scale); }
 
 INLINE vi add_run(Format f, vi total, vsums sums, vu prepared_scale) {
-    if (VNNI) return total + (vi)(groups_of(f) > 1 ? (vu)sums * prepared_scale : (vu)sums);
+    if (WIDE_SUMS) return total + (vi)(groups_of(f) > 1 ? (vu)sums * prepared_scale : (vu)sums);
     return total + dot_halves((vu)sums, groups_of(f) > 1 ? prepared_scale : splat(0x00010001));
 }
 

@@ -1,4 +1,4 @@
-// Every operation, compiled once for each instruction set. The build defines PATH, LANES and VNNI.
+// Every operation, compiled once for each instruction set. The build defines PATH, LANES, VNNI and NEON.
 #include "attention.h"
 #include "expanded.h"
 #include "product.h"

@@ -86,7 +86,7 @@ INLINE void multiply_tile(Format f, int tokens, const vu *band, int64_t blocks, 
                         values[p] = band[p * size + v];
                         PIN(values[p]);
                     }
-                    EACH_SUM(t, p) sums[t][p] = add_values(f, sums[t][p], values[p], splat(x[t][v]));
+                    EACH_SUM(t, p) sums[t][p] = add_values(f, sums[t][p], values[p], x[t] + v, i);
                 }
                 EACH_SUM(t, p) totals[t][p] = add_run(f, totals[t][p], sums[t][p], band[p * size + scales_at(f) + g]);
             }

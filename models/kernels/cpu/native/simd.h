@@ -11,9 +11,13 @@ typedef VECTOR(int32_t, 4 * LANES) vi;
 typedef VECTOR(uint32_t, 4 * LANES) vu;
 typedef VECTOR(uint16_t, 4 * LANES) vpairs;  // two 16-bit numbers a lane
 typedef VECTOR(uint16_t, 2 * LANES) vh;      // one 16-bit number a lane
+typedef VECTOR(uint8_t, 4 * LANES) vbytes;
 typedef VECTOR(float, 16) quad;
-#if VNNI
-typedef vu vsums;  // of products of bytes
+
+// Whether products of bytes are summed in 32 bits, or in 16.
+#define WIDE_SUMS (VNNI || NEON)
+#if WIDE_SUMS
+typedef vu vsums;
 #else
 typedef vpairs vsums;
 #endif
@@ -25,14 +29,19 @@ INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask
 
 // `count` bits of each lane, from bit `shift` on.
 INLINE vu field(vu v, int shift, int count) { return v >> shift & ((1u << count) - 1); }
-// The same of each byte.
-INLINE vu byte_fields(vu v, int shift, int count) { return v >> shift & ((1u << count) - 1) * 0x01010101u; }
+// The same of each byte. NEON can shift bytes, so their top bits need no mask.
+INLINE vu byte_fields(vu v, int shift, int count) {
+    if (NEON && shift + count == 8) return (vu)((vbytes)v >> (uint8_t)shift);
+    return v >> shift & ((1u << count) - 1) * 0x01010101u;
+}
 INLINE vi signed_field(vu v, int shift, int count) { return (vi)(v << (32 - shift - count)) >> (32 - count); }
 INLINE vu byte_of(const vu *words, int i) { return field(words[i / 4], i % 4 * 8, 8); }
 // Shift each lane so that bit `from` comes to `to`.
 INLINE vu move_bits(vu v, int from, int to) { return from < to ? v << (to - from) : v >> (from - to); }
 
-#if LANES == 4
+#if NEON
+#include "simd_neon.h"
+#elif LANES == 4
 #include "simd_portable.h"
 #else
 #include "simd_x86.h"

@@ -5,7 +5,6 @@
 #define PIN(vector)
 
 typedef VECTOR(int16_t, 16) vshorts;
-typedef VECTOR(uint8_t, 16) vbytes;
 
 // Each 16 bytes of the result come from `stride` bytes after the last.
 INLINE vu load_quads(const uint8_t *data, int64_t stride) {
@@ -49,17 +48,17 @@ INLINE vi dot_halves(vu a, vu b) {
 INLINE vpairs even_signed(vu v) { return (vpairs)((vshorts)((vpairs)v << 8) >> 8); }
 INLINE vpairs odd_signed(vu v) { return (vpairs)((vshorts)v >> 8); }
 
-// Add the products of unsigned bytes `w` and signed bytes `x`: two to each half of a lane, which may wrap around,
-// or with VNNI all four to the lane.
-INLINE vsums dot_bytes(vsums sums, vu w, vu x) {
-    return sums + ((vpairs)w & 255) * even_signed(x) + ((vpairs)w >> 8) * odd_signed(x);
+// Add the products of the bytes of `w`, signed only with NEON, and the signed bytes of the word at `x`: two to each
+// half of a lane, which may wrap around, or with WIDE_SUMS all four to the lane. NEON reads it as word i % 4 of 4.
+INLINE vsums dot_bytes(vsums sums, vu w, const uint32_t *x, int i) {
+    return sums + ((vpairs)w & 255) * even_signed(splat(*x)) + ((vpairs)w >> 8) * odd_signed(splat(*x));
 }
 
-// The products of signed bytes, two in each half of a lane. No byte of `x` is -128.
+// The products of signed bytes, two in each half of a lane. No byte of `x` is -128. WIDE_SUMS needs none.
 INLINE vsums dot_signed_bytes(vu w, vu x) { return even_signed(w) * even_signed(x) + odd_signed(w) * odd_signed(x); }
 
 INLINE vf multiply_add(vf a, vf b, vf c) { return a * b + c; }
-INLINE vf max_floats(vf a, vf b) { return choose(a > b, a, b); }  // b if either is NaN
+INLINE vf max_floats(vf a, vf b) { return choose(a > b, a, b); }  // NaN if b is; either if only a is
 INLINE vi max_ints(vi a, vi b) { return (vi)choose(a > b, (vf)a, (vf)b); }
 
 // Every lane becomes the greatest.

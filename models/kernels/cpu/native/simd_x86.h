@@ -116,7 +116,8 @@ INLINE vu spread_bits(vu v, int nibble) {
 INLINE vu both_halves(vu v) { return shuffle_in_lanes(v, 0x01000100); }
 INLINE vi dot_halves(vu a, vu b) { return (vi)X86(madd_epi16)((xi)a, (xi)b); }
 
-INLINE vsums dot_bytes(vsums sums, vu w, vu x) {
+INLINE vsums dot_bytes(vsums sums, vu w, const uint32_t *word, int i) {
+    const vu x = splat(*word);
 #if VNNI && LANES == 8
     sums = (vu)_mm256_dpbusd_avx_epi32((xi)sums, (xi)w, (xi)x);
 #elif VNNI

@@ -30,7 +30,7 @@ INLINE void put_group(Sink *sink, int group, const vu *values, vu scale) {
         UNROLL for (int r = 0; r < vectors / run; r++) {
             vsums sums = start_run(f, sink->x, group * (vectors / run) + r);
             UNROLL for (int i = 0; i < run; i++) {
-                sums = add_values(f, sums, values[r * run + i] ^ flip, splat(sink->x[group * vectors + r * run + i]));
+                sums = add_values(f, sums, values[r * run + i] ^ flip, &sink->x[group * vectors + r * run + i], i);
             }
             sink->total = add_run(f, sink->total, sums, scale);
         }

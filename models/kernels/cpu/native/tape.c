@@ -1,18 +1,9 @@
-// Runs a tape of operations on a team of threads. Nothing here allocates, or depends on the instruction set.
+// Runs a tape of operations on a team of threads. Nothing here depends on the instruction set.
 #include "tape.h"
 
-#include <sched.h>
-#ifdef _OPENMP
-#include <omp.h>
-#else
-static int omp_get_thread_num(void) { return 0; }
-static int omp_get_num_threads(void) { return 1; }
-#endif
+#include "team.h"
 
-enum {
-    SPINS = 2000,  // before a waiting thread offers its core to others
-    VICTIMS = 4,   // looking at every other thread's items would cost more than it saves
-};
+enum { VICTIMS = 4 };  // looking at every other thread's items would cost more than it saves
 
 typedef struct {
     Operation *operation;
@@ -29,6 +20,8 @@ struct Team {
     Counter (*taken)[2];  // from each thread's items, in even and odd phases
     uint8_t *scratch;
     int64_t capacity, wanted;
+    const uint8_t *tape;
+    int64_t start, end, *position;
 };
 
 bool reserve(Thread *thread, int64_t shared, int64_t own) {
@@ -73,12 +66,20 @@ void barrier(Thread *thread) {
         atomic_store_explicit(&team->phase.value, phase, memory_order_release);
         return;
     }
-    for (int64_t spins = 0; atomic_load_explicit(&team->phase.value, memory_order_acquire) != phase; spins++) {
-        if (spins > SPINS) sched_yield();
-#ifdef __x86_64__
-        __builtin_ia32_pause();
-#endif
+    for (int64_t turns = 0; atomic_load_explicit(&team->phase.value, memory_order_acquire) != phase;) spin(turns++);
+}
+
+static void play(void *context, int index, int count) {
+    Team *team = context;
+    Thread thread = {.team = team, .index = index, .count = count};
+    int64_t next = team->start;
+    while (next < team->end) {
+        const Entry *entry = (const Entry *)(team->tape + next);
+        if (!entry->operation(&thread, entry->arguments)) break;
+        next += sizeof *entry + entry->bytes;
+        if (next < team->end) barrier(&thread);
     }
+    if (index == 0) *team->position = next;
 }
 
 // Run the entries from byte `*position` to `end`. Returns 0, or the scratch that the entry now at `*position` needs,
@@ -88,19 +89,8 @@ EXPORT int64_t ggufrun_run(const uint8_t *tape, int64_t *position, int64_t end, 
     Counter taken[threads][2];
     for (int i = 0; i < threads; i++) atomic_init(&taken[i][0].value, 0);
     Team team = {.taken = taken, .scratch = scratch, .capacity = capacity};
-    const int64_t start = *position;
-#pragma omp parallel num_threads(threads)
-    {
-        Thread thread = {.team = &team, .index = omp_get_thread_num(), .count = omp_get_num_threads()};
-        int64_t next = start;
-        while (next < end) {
-            const Entry *entry = (const Entry *)(tape + next);
-            if (!entry->operation(&thread, entry->arguments)) break;
-            next += sizeof *entry + entry->bytes;
-            if (next < end) barrier(&thread);
-        }
-        if (thread.index == 0) *position = next;
-    }
+    team.tape = tape, team.start = *position, team.end = end, team.position = position;
+    run_team(threads, play, &team);
     return team.wanted;
 }
 

@@ -11,7 +11,11 @@
 // Loops are written once, and specialized by inlining them with constant arguments.
 #ifndef EMULATED
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__  // given a count, it unrolls before inlining, and leaves a loop for the remainder
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #endif
 
 enum { F32 = 0, F16 = 1, I8 = 24, BF16 = 30 };  // GGUF's type numbers

@@ -1,4 +1,6 @@
 import os
+import platform
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,16 +11,32 @@ from filelock import FileLock
 from models.kernels.cpu import build
 from models.kernels.cpu.kernels import CpuKernels
 from models.kernels.cpu.library import Library, installed_library
+from tests.models.kernels.cpu import arm
+
+HERE = [
+    pytest.param(each, id=each.name)
+    for each in build.INSTRUCTION_SETS
+    if each.dot != "neon" or platform.machine() in each.machines  # SIMDe stands in only for x86
+]
+UNDER_QEMU = [pytest.param(path, id=f"qemu_{path}", marks=pytest.mark.qemu) for path in arm.CPUS]
 
 
-@pytest.fixture(scope="session", params=build.INSTRUCTION_SETS, ids=lambda each: each.name)
+@pytest.fixture(scope="session", params=[*HERE, *UNDER_QEMU])
 def kernels(request, tmp_path_factory):
-    """Each instruction set in turn: natively if this CPU has it, or else through SIMDe."""
-    library = installed_library()
-    if request.param.name not in library.paths():
-        folder = tmp_path_factory.getbasetemp()
-        library = emulated(request.param, folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder)
-    return CpuKernels(library, request.param.name)
+    """Each instruction set in turn: natively if this CPU has it, or else through SIMDe. ARM's also run under qemu."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    if isinstance(request.param, str):
+        with FileLock(folder / "arm.lock"):
+            arm.cross_build(folder)
+        with closing(arm.ArmLibrary(folder, arm.CPUS[request.param])) as library:
+            assert library.paths()[0] == request.param  # the CPU's features choose it
+            yield arm.ArmKernels(library)
+    else:
+        library = installed_library()
+        if request.param.name not in library.paths():
+            library = emulated(request.param, folder)
+        yield CpuKernels(library, request.param.name)
 
 
 def emulated(instruction_set, folder):

@@ -15,7 +15,8 @@ CPU_INFO = Path("/proc/cpuinfo")
 @pytest.mark.skipif(not CPU_INFO.exists(), reason="needs Linux")
 def test_the_paths_are_those_that_the_system_reports():
     features = {word.replace("_", "") for word in CPU_INFO.read_text().split()}
-    expected = [each.name for each in build.known_instruction_sets() if {flag[2:] for flag in each.flags} <= features]
+    needs = {each.name: {flag[2:] for flag in each.flags} for each in build.known_instruction_sets()}
+    expected = [name for name in needs if ({"asimddp"} if name == "neon" else needs[name]) <= features]
     assert installed_library().paths() == expected
 
 
