@@ -1,7 +1,7 @@
 """From plain values to settings, with errors that name the key."""
 
 import difflib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
 from functools import cache
 from typing import Any, TypeVar
@@ -14,7 +14,8 @@ from models.errors import UserError
 
 T = TypeVar("T")
 
-_adapter = cache(TypeAdapter)  # building one takes longer than a short generation
+# Building one takes longer than a short generation.
+_adapter: Callable[[Any], TypeAdapter] = cache(TypeAdapter)
 
 
 def leaves(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
