@@ -14,21 +14,3 @@ hydra:
   output_subdir: null
   job:
     name: ggufrun
-  help:
-    app_name: ggufrun
-    template: |
-      ggufrun runs GGUF models as they are, on one rank or many.
-
-        ggufrun prompt="What is the capital of France?"
-        ggufrun model=m.gguf mapping.pp_size=2 mapping.tp_size=2 input=in.jsonl output=out.jsonl
-        ggufrun task=serve model=hf:org/repo:Q4_K_M
-        ggufrun task=plan model=hf:org/repo:Q4_K_M cluster=2xh100
-        torchrun --nproc-per-node=4 -m launcher model=m.gguf task=score input=in.jsonl
-
-      Keys, with their defaults:
-      ${keys:}
-
-      Presets:
-      $APP_CONFIG_GROUPS
-      --cfg job prints the config, --config-dir and --config-name load your own, and --multirun sweeps over values.
-      --hydra-help lists the other flags.

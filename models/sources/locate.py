@@ -8,7 +8,6 @@ from pathlib import Path
 from models.convert import checked_quant
 from models.disk import user_path
 from models.errors import UserError
-from models.sources import folder, hub
 from models.sources.names import has_safetensors
 from models.weights.parts import part_names
 
@@ -19,14 +18,22 @@ _HUB_SPEC = re.compile(rf"hf:(?P<repo>{_NAME}/{_NAME})(?::(?P<tag>{_NAME}))?", r
 def locate(spec: str) -> Path:
     """A GGUF file, or one part of a split set. Links are left as they are, since parts are found by name."""
     if spec.startswith("hf:"):
+        from models.sources import hub  # here and below, because a plain file need not wait for huggingface_hub
+
         return hub.model_file(*repo_and_tag(spec))
     with _local(spec, any_part=True) as path:
-        return folder.model_file(path) if path.is_dir() else path
+        if not path.is_dir():
+            return path
+        from models.sources import folder
+
+        return folder.model_file(path)
 
 
 def locate_safetensors(spec: str) -> tuple[Path, str | None]:
     """A folder to convert, and the spec's :QUANT if it has one."""
     if spec.startswith("hf:"):
+        from models.sources import hub
+
         repo, tag = repo_and_tag(spec)
         quant = checked_quant(tag) if tag else None
         return hub.safetensors_folder(repo), quant
