@@ -6,7 +6,7 @@ import secrets
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import psutil
 
@@ -24,9 +24,11 @@ class Agent:
     def __init__(self) -> None:
         self.meeting, self._launched = Meeting(secrets.token_hex(16)), False
         # In its own session, so that Ctrl-Z stops only rank 0, and the others wait for it as they do when it is idle.
-        options = {"stdin": subprocess.PIPE, "start_new_session": True, "env": {"GGUFRUN_MEETING": self.meeting.token}}
+        options: dict[str, Any] = {"stdin": subprocess.PIPE, "bufsize": 0, "start_new_session": True}
         arguments = "parallel.starting.local_ranks", "agent", str(os.getpid())
-        self.process = start_helper(*arguments, blocked=FOR_RANK_0, bufsize=0, **options)
+        self.process = start_helper(
+            *arguments, blocked=FOR_RANK_0, env={"GGUFRUN_MEETING": self.meeting.token}, **options
+        )
 
     @classmethod
     @contextmanager

@@ -24,7 +24,7 @@ def table_for(kind: QuantType) -> Tensor | None:
     grid = grid_of(kind.name)
     levels, codes = np.unique(grid, return_inverse=True)
     codes = codes.reshape(grid.shape)
-    if codes.shape[1] == 8:
+    if grid.shape[1] == 8:
         codes = codes[:, :4] | codes[:, 4:] << 4
     levels = np.pad(levels, (0, 8 - len(levels)))
     return _table(_OFFSET + levels, _OFFSET - levels, codes.ravel())
