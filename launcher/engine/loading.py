@@ -59,6 +59,7 @@ class Loaded:
             self.pipeline = Pipeline(world, self.job)
             stack.callback(self.pipeline.close)
             most_pages = self.pipeline.load(family)
+            adapters.contents.clear()  # or the plan would keep their files in memory
             self.pages, self.context, self.more_context = size_cache(config.engine, family.context, most_pages)
             self.pipeline.start(self.pages)
             self.close = stack.pop_all().close

@@ -13,7 +13,7 @@ atexit.register(lambda: print(*sys.modules, file=sys.stderr))
 main()
 """
 FOR_OTHER_TASKS = {
-    *("transformers", "llguidance", "rich", "prompt_toolkit", "fastapi", "submitit", "jinja2"),
+    *("transformers", "huggingface_hub", "llguidance", "rich", "prompt_toolkit", "fastapi", "submitit", "jinja2"),
     *("sympy", "triton", "torch._dynamo", "torch._inductor", "torch.distributed.run"),
 }
 
