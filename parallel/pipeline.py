@@ -2,6 +2,7 @@
 
 import logging
 from collections import deque
+from itertools import chain
 from typing import Any
 
 from models.errors import UserError
@@ -10,8 +11,9 @@ from parallel import hardware
 from parallel.job import Job
 from parallel.planner import survey
 from parallel.rank import Rank
+from parallel.relay import listeners
 from parallel.starting.own_files import require_parts
-from parallel.step import Choice, Step
+from parallel.step import Choice, Step, StepCodec
 from parallel.world import World
 
 log = logging.getLogger(__name__)
@@ -27,12 +29,12 @@ class Pipeline:
 
     def __init__(self, world: World, job: Job) -> None:
         self._world, self._job = world, job
-        self.depth = job.mapping.pp_size  # the steps to keep under way, so that no stage idles
-        self.replicas = job.mapping.dp_size
         self.fallbacks: list[str] = []
         self._rank: Rank | None = None
         # For each replica: results, or None for one that is yet to arrive.
-        self._under_way: list[deque[list[Choice] | None]] = [deque() for _ in range(self.replicas)]
+        self._under_way: list[deque[list[Choice] | None]] = [deque() for _ in range(job.mapping.dp_size)]
+        self._listeners = [listeners(job.mapping, 0, replica) for replica in range(job.mapping.dp_size)]
+        self._codecs: list[StepCodec] = []  # one for each replica, while the followers listen for steps
 
     def load(self, family: Family) -> int:
         """Gives the most cache pages that every rank has room for."""
@@ -73,13 +75,18 @@ class Pipeline:
     def call(self, method: str, *arguments: Any) -> list[Any]:
         """One of `Rank.CALLS` on every rank, between steps."""
         assert not any(self._under_way)
+        self._end_steps()
         return self._world.ask(["call", [method, *arguments]], getattr(self._rank, method), *arguments)
 
     def submit(self, step: Step, replica: int = 0) -> None:
         """This rank is replica 0's first stage: there, it returns once it has computed the step, or queued it."""
-        assert self._rank is not None and len(self._under_way[replica]) < self.depth
+        assert self._rank is not None
         with self._world.exchange():
-            self._rank.keep(self._world.post(["step", step.to_json()], filter(None, self._job.mapping.ranks(replica))))
+            if not self._codecs:
+                self._world.send(["steps", None], self._world.followers)
+                self._codecs = [StepCodec() for _ in self._listeners]
+            if told := self._listeners[replica]:
+                self._rank.keep(self._world.post(self._codecs[replica].encode(step), told))
             self._under_way[replica].append(None if replica else self._rank.run(step))
 
     def collect(self, replica: int = 0) -> list[Choice]:
@@ -94,12 +101,19 @@ class Pipeline:
                 while steps and self._world.in_step:
                     self.collect(replica)
             if self._world.in_step:
+                self._end_steps()
                 with self._world.exchange():
                     self._world.send(["stop", None], self._world.followers)
                     self._stop(orderly=True)
         finally:
             self._stop(orderly=False)
             hardware.release()
+
+    def _end_steps(self) -> None:
+        if self._codecs:
+            with self._world.exchange():
+                self._world.send(None, chain.from_iterable(self._listeners))
+            self._codecs = []
 
     def _stop(self, orderly: bool) -> None:
         if self._rank is not None:

@@ -1,7 +1,7 @@
 """How a step reaches a replica's ranks. Were rank 0 to tell each one, a large job would wait for its sends.
 
-Rank 0 tells each replica's first rank, which tells the rest of its stage. From there a step takes the way of the hidden
-states, just ahead of them. A null in place of a step sends the ranks back to listening to rank 0.
+Rank 0 tells each replica's first rank, and the news spreads through the first stage along a tree. From there a step
+takes the way of the hidden states, just ahead of them. A null sends the ranks back to listening to rank 0.
 """
 
 from parallel.mapping import Mapping
@@ -9,12 +9,14 @@ from parallel.rank import Rank
 from parallel.step import StepCodec
 from parallel.world import World
 
+_BRANCHES = 3
+
 
 def source(mapping: Mapping, rank: int) -> int:
     if (previous := mapping.previous(rank)) is not None:
         return previous
     first = mapping.ranks(mapping.replica(rank)).start
-    return 0 if rank == first else first
+    return 0 if rank == first else first + (rank - first - 1) // _BRANCHES
 
 
 def listeners(mapping: Mapping, rank: int, replica: int) -> list[int]:

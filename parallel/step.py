@@ -4,8 +4,8 @@ import base64
 import zlib
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from models.batch import Chunk
 
@@ -22,9 +22,9 @@ class Draw(NamedTuple):
     given: int | None = None  # the token, if it is known and is only to be scored
     # Changes to the logits, in this order and before all of the above. Log-probabilities do not show them.
     repetition_penalty: float = 1.0
-    repeated: Sequence[int] = ()
-    biased: Sequence[int] = ()
-    biases: Sequence[float] = ()
+    repeated: tuple[int, ...] = ()
+    biased: tuple[int, ...] = ()
+    biases: tuple[float, ...] = ()
     allowed: str = ""  # from `pack_mask`; empty allows all
 
 
@@ -48,20 +48,11 @@ class Step:
     chunks: list[Chunk]
     rows: list[int]  # the tokens, counted through all chunks, that need logits
     wanted: list[int | Draw]  # for each of them; a number is short for `Draw(given=number)`
-    seats: list[int] = field(default_factory=list)  # for each chunk, a small number that its sequence keeps as it runs
+    seats: list[int]  # for each chunk, a small number that its sequence keeps as it runs
 
     @property
     def n_tokens(self) -> int:
         return sum(len(chunk.tokens) for chunk in self.chunks)
-
-    def to_json(self) -> Any:
-        chunks = [(chunk.tokens, chunk.position, chunk.pages, chunk.adapter) for chunk in self.chunks]
-        return [chunks, self.rows, self.wanted]
-
-    @classmethod
-    def from_json(cls, data: Any) -> Self:
-        chunks, rows, wanted = data
-        return cls([Chunk(*chunk) for chunk in chunks], rows, [w if isinstance(w, int) else Draw(*w) for w in wanted])
 
 
 class StepCodec:
@@ -86,7 +77,7 @@ class StepCodec:
     def decode(self, data: Any) -> Step:
         chunks, rows, wanted, kinds = data
         step, tables = (
-            Step([], rows, [w if isinstance(w, int) else Draw(w[0], *kinds[w[1]]) for w in wanted]),
+            Step([], rows, [w if isinstance(w, int) else Draw(w[0], *kinds[w[1]]) for w in wanted], []),
             self._tables,
         )
         for seat, tokens, position, adapter, *change in chunks:

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from launcher.engine.loading import Loaded
+from launcher.engine.pace import Pace
 from launcher.engine.pages import Pages
 from launcher.engine.scheduler import Drafter, Scheduled, Scheduler
 from launcher.engine.sequences import Generation, Sequence
 from launcher.settings import Limits
 from models.cache import pages_for
 from parallel.pipeline import Pipeline
+from parallel.planner.plans import Plan
 
 _MOST_HELD = 1 << 14  # rows, with those that are finished and wait for an earlier one
 _REFILL = 1 / 4  # of a replica's seats
@@ -149,8 +151,8 @@ class Loop:
                 self._queue.popleft()
         # Replica 0 comes last, because this rank computes its first stage inside `submit`.
         for replica, scheduler in reversed(list(enumerate(self._schedulers))):
-            steps = self._under_way[replica]
-            while len(steps) < self._pipeline.depth and (scheduled := scheduler.schedule()):
+            steps, depth = self._under_way[replica], scheduler.pace.depth(scheduler.running)
+            while len(steps) < depth and (scheduled := scheduler.schedule()):
                 self._pipeline.submit(scheduled.step, replica)
                 steps.append(scheduled)
 
@@ -179,12 +181,13 @@ class Loop:
         return advanced
 
 
-def loop_for(loaded: Loaded, limits: Limits, drafter: Drafter | None = None) -> Loop:
-    pipeline, on_cpu = loaded.pipeline, loaded.job.device == "cpu"
+def schedulers_for(plan: Plan, limits: Limits, pages: int, drafter: Drafter | None = None) -> list[Scheduler]:
+    mapping, on_cpu = plan.mapping, plan.seats[0].room.device is None
     # A card's cache is paid for whether it is used or not, and a size that the user gave is meant to be used.
-    most_idle = pages_for(_IDLE_ON_CPU) if on_cpu and limits.cache_tokens is None else loaded.pages
-    schedulers = [
-        Scheduler(Pages(loaded.pages, most_idle), limits, pipeline.depth, drafter, on_cpu)
-        for _ in range(pipeline.replicas)
-    ]
-    return Loop(pipeline, schedulers)
+    most_idle = pages_for(_IDLE_ON_CPU) if on_cpu and limits.cache_tokens is None else pages
+    pace = Pace(mapping.pp_size, mapping.dp_size, plan.estimate.overhead, on_cpu)
+    return [Scheduler(Pages(pages, most_idle), limits, pace, drafter) for _ in range(mapping.dp_size)]
+
+
+def loop_for(loaded: Loaded, limits: Limits, drafter: Drafter | None = None) -> Loop:
+    return Loop(loaded.pipeline, schedulers_for(loaded.plan, limits, loaded.pages, drafter))

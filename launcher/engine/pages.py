@@ -1,6 +1,7 @@
 """The cache's pages, as numbers that mean the same on every rank, and the prefixes that they hold."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Sequence
 
 
 class Pages:
@@ -36,7 +37,7 @@ class Pages:
         self._users[page] = 1
         return page
 
-    def give_back(self, pages: list[int]) -> None:
+    def give_back(self, pages: Sequence[int]) -> None:
         for page in reversed(pages):  # a prefix must outlast what follows it
             self._users[page] -= 1
             if not self._users[page]:

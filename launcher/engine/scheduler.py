@@ -5,10 +5,12 @@ handed on while a step that uses it is still under way, and shared as soon as th
 """
 
 import math
+from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from launcher.engine.pace import Pace
 from launcher.engine.pages import Pages
 from launcher.engine.sequences import Sequence
 from launcher.settings import Limits
@@ -18,15 +20,14 @@ from parallel.step import Choice, Step
 
 Drafter = Callable[[list[Sequence], int], list[list[int]]]  # for each sequence, at most that many next tokens
 
-_SHORTEST_CHUNK = 64  # tokens; cutting a prompt finer to fill the pipeline would cost more than it gains
-_READ_FOR_EACH = 4  # prompt tokens a short step may read for each running sequence, since such a step is long anyway
+_PREFIX_WORTH_A_SEQUENCE = 64  # tokens
 _MOST_REREAD = 1 << 14  # tokens of context, which take a CPU about as long as a replay saves
 _NOT_FINITE = "The model's logits are not finite. Try dtype=float32; if that fails too, the file is damaged."
 
 
 @dataclass
 class Scheduled:
-    step: Step = field(default_factory=lambda: Step([], [], []))
+    step: Step = field(default_factory=lambda: Step([], [], [], []))
     askers: list[tuple[Sequence, bool]] = field(default_factory=list)  # for each row; true where it reads a draft
     is_prefill: bool = False
     n_tokens: int = 0
@@ -37,14 +38,12 @@ class Scheduled:
 class Scheduler:
     """A sequence must fit in the cache by itself. Then all finish, because the oldest never gives way."""
 
-    def __init__(
-        self, pages: Pages, limits: Limits, depth: int, drafter: Drafter | None = None, on_cpu: bool = False
-    ) -> None:
-        self.pages, self.limits, self._depth = pages, limits, depth
-        self._drafter, self._on_cpu = drafter, on_cpu
+    def __init__(self, pages: Pages, limits: Limits, pace: Pace, drafter: Drafter | None = None) -> None:
+        self.pages, self.limits, self.pace, self._drafter = pages, limits, pace, drafter
         self.running: list[Sequence] = []  # oldest first
         self.evicted: deque[Sequence] = deque()  # they stay with this replica, where their steps may be under way
         self.cached_tokens = 0
+        self._free_seats: list[int] = []
 
     @property
     def has_seat(self) -> bool:
@@ -53,7 +52,7 @@ class Scheduler:
     def cost_of(self, sequence: Sequence) -> float:
         """The load, in sequences. Having the newcomer's prefix makes up for at most two."""
         load = len(self.running) + sum(s.unread for s in self.running) / self.limits.max_batch_tokens
-        return load - min(2, len(self._cached(sequence)) * PAGE / _SHORTEST_CHUNK)
+        return load - min(2, len(self._cached(sequence)) * PAGE / _PREFIX_WORTH_A_SEQUENCE)
 
     def admit(self, sequence: Sequence) -> bool:
         """Start it, if there are pages for all that it has to read."""
@@ -62,7 +61,8 @@ class Scheduler:
         if needed - sum(map(self.pages.is_used, cached)) + len(self.running) > self.pages.free:
             return False
         self._skip(sequence, cached)
-        sequence.pages += [self.pages.take() for _ in range(needed - len(cached))]
+        sequence.pages.extend(self.pages.take() for _ in range(needed - len(cached)))
+        sequence.seat = self._free_seats.pop() if self._free_seats else len(self.running)
         self.running.append(sequence)
         return True
 
@@ -88,16 +88,18 @@ class Scheduler:
         self._grow()
         while self.evicted and self.admit(self.evicted[0]):
             self.evicted.popleft()
-        ready = [s for s in self.running if s.unread and len(s.pages) >= pages_for(len(s.tokens))]
-        reading = [s for s in ready if not _is_decoding(s)]
+        decoding: list[Sequence] = []
+        reading: list[Sequence] = []
+        for s in self.running:
+            if s.computed < (known := len(s.tokens)) <= len(s.pages) * PAGE:
+                (decoding if s.prompt_end <= s.computed == s.asked == known - 1 else reading).append(s)
 
-        # Both kinds of work are shared out among `depth` steps, so that every stage has one.
-        most = min(self.limits.max_batch_tokens, self._share(len(self.running)))
-        decoding = [s for s in ready if _is_decoding(s)][:most]
+        # Decoding is shared out among the steps under way, so that every stage has one.
+        share = math.ceil((len(self.running) - len(reading)) / self.pace.depth(self.running))
+        del decoding[min(share, self.limits.max_batch_tokens) :]
         self._draft(decoding, beside_prompts=bool(reading))
         scheduled = Scheduled()
-        for sequence in decoding:
-            self._put(scheduled, sequence, 1)
+        self._decode(scheduled, decoding)
         if reading:
             self._read(scheduled, reading)
         return scheduled if scheduled.n_tokens else None
@@ -124,9 +126,6 @@ class Scheduler:
                 self.remove(sequence)
         return list(answered)
 
-    def _share(self, count: int) -> int:
-        return -(-count // self._depth)
-
     def _draft(self, decoding: list[Sequence], beside_prompts: bool) -> None:
         """Drafts take spare rows and spare pages only."""
         if self._drafter is None or not decoding:
@@ -141,13 +140,28 @@ class Scheduler:
                 sequence.pages.append(self.pages.take())
             sequence.draft = draft[: len(sequence.pages) * PAGE - len(sequence.tokens)]
 
+    def _decode(self, scheduled: Scheduled, decoding: list[Sequence]) -> None:
+        """`_put` without its loops, where there is no draft: for a large batch, this is much of rank 0's work."""
+        step = scheduled.step
+        for sequence in decoding:
+            if sequence.draft:
+                self._put(scheduled, sequence, 1)
+                continue
+            position = sequence.computed
+            pages = sequence.pages[: position // PAGE + 1]
+            step.chunks.append(Chunk(sequence.tokens[position:], position, pages, sequence.adapter.index))
+            step.seats.append(sequence.seat)
+            step.rows.append(scheduled.n_tokens)
+            step.wanted.append(sequence.wanted(position))
+            scheduled.askers.append((sequence, False))
+            scheduled.n_tokens += 1
+            sequence.computed = sequence.asked = position + 1
+            if sequence.named < sequence.computed // PAGE:
+                self._name_pages(sequence)
+
     def _read(self, scheduled: Scheduled, reading: list[Sequence]) -> None:
         """Short prompts go first. The oldest keeps half of the step, so that they cannot hold it up for ever."""
-        budget = max(_SHORTEST_CHUNK, self._share(sum(s.unread for s in reading)))
-        # A full step takes a CPU as long as a hundred that only decode, and a stream would stand still.
-        if self._on_cpu and len(self.running) > 1 and any(s.watched for s in self.running):
-            budget = min(budget, max(_SHORTEST_CHUNK, _READ_FOR_EACH * len(self.running)))
-        budget = min(budget, self.limits.max_batch_tokens - scheduled.n_tokens)
+        budget = min(self.pace.prompt_tokens(reading, self.running), self.limits.max_batch_tokens - scheduled.n_tokens)
         oldest, kept = reading[0], -(-budget // 2)
         for sequence in sorted(reading, key=lambda s: s.unread):
             kept = 0 if sequence is oldest else kept
@@ -161,11 +175,12 @@ class Scheduler:
         step, start, stop = scheduled.step, sequence.computed, sequence.computed + count
         pieces = [(start, sequence.tokens[start:stop] + sequence.draft)]
         # A step can be replayed if each token is a chunk of its own, but each then reads the whole context.
-        if sequence.draft and not (self._on_cpu and len(sequence.draft) * start > _MOST_REREAD):
+        if sequence.draft and not (self.pace.on_cpu and len(sequence.draft) * start > _MOST_REREAD):
             pieces = [(position, [token]) for position, token in enumerate(pieces[0][1], start)]
         for position, tokens in pieces:
             pages = sequence.pages[: pages_for(position + len(tokens))]
             step.chunks.append(Chunk(tokens, position, pages, sequence.adapter.index))
+            step.seats.append(sequence.seat)
         for position in range(max(start, sequence.asked), stop + len(sequence.draft)):
             step.rows.append(scheduled.n_tokens + position - start)
             step.wanted.append(sequence.wanted(position))
@@ -194,7 +209,7 @@ class Scheduler:
             return
         first = sequence.computed // PAGE
         replaced = slice(first, first + len(cached))
-        own, sequence.pages[replaced] = sequence.pages[replaced], map(self.pages.share, cached)
+        own, sequence.pages[replaced] = sequence.pages[replaced], array("i", map(self.pages.share, cached))
         self.pages.give_back(own)
         if not sequence.was_evicted:
             skipped = max(0, replaced.stop * PAGE - max(sequence.computed, len(sequence.adapter.lead)))
@@ -205,7 +220,7 @@ class Scheduler:
     def _grow(self) -> None:
         """Give each sequence a page for its newest token. If there is none, the youngest goes back to wait."""
         for sequence in self.running:  # only those that are yet to come are removed
-            while len(sequence.pages) < pages_for(len(sequence.tokens)):
+            while len(sequence.pages) * PAGE < len(sequence.tokens):
                 if self.pages.free:
                     sequence.pages.append(self.pages.take())
                 elif self.running[-1] is sequence:
@@ -222,8 +237,5 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pages.give_back(sequence.pages)
-        sequence.pages, sequence.draft, sequence.computed, sequence.named = [], [], 0, 0
-
-
-def _is_decoding(sequence: Sequence) -> bool:
-    return sequence.prompt_end <= sequence.computed == sequence.asked == len(sequence.tokens) - 1
+        self._free_seats.append(sequence.seat)
+        sequence.pages, sequence.draft, sequence.computed, sequence.named = array("i"), [], 0, 0

@@ -36,7 +36,8 @@ class Sequence:
         self.draft: list[int] = []  # a guess at the next ones, while a step checks it
         self.asked = 0  # positions before this need no logits, or have been asked for theirs
         self.computed = 0  # tokens in the cache, or on their way there
-        self.pages: list[int] = []
+        self.pages = array("i")  # which a step copies, compares and sends to a device as plain bytes
+        self.seat = 0  # while it runs, no other on its replica has the same
         self.named = 0  # pages that others have been offered
         self.was_evicted = False
         self.cached_tokens = 0  # of the prompt, which it did not have to compute
@@ -128,12 +129,15 @@ class Generation(Sequence):
         self.finish_reason: str | None = None
         self.dead_end = False  # the error is its grammar's, and not the model's
 
-        self._sampling, self._seed, self._listed = sampling, seed, top_logprobs
+        self._sampling, self._seed = sampling, seed
+        self._draw = Draw(0, sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p, top_logprobs)
         self._room = min(context - self.prompt_end, sampling.max_tokens)
         self._unscored = len(prompt_ids) - 1 if score_prompt else 0
         self._end_ids = frozenset() if sampling.ignore_eos and grammar is None else tokenizer.end_ids
         self._text = TextStream(tokenizer, sampling.stop)
         self._grammar = None if grammar is None else grammar.copy()
+        penalties = sampling.repetition_penalty != 1, sampling.presence_penalty, sampling.frequency_penalty
+        self._is_plain = grammar is None and not sampling.logit_bias and not any(penalties)
         self._counts: Counter[int] = Counter()
         self._seen = set(prompt_ids if sampling.repetition_penalty != 1 else ())
 
@@ -147,19 +151,21 @@ class Generation(Sequence):
 
     def plain_draw(self, position: int) -> Draw:
         """Without what depends on the tokens so far."""
-        s = self._sampling
-        return Draw(derive(self._seed, position), s.temperature, s.top_k, s.top_p, s.min_p, self._listed)
+        draw = self._draw
+        return Draw._make((derive(self._seed, position), *draw[1:])) if draw.temperature else draw
 
     def wanted(self, position: int) -> Draw:
         if position + 1 < self.prompt_end:
-            return Draw(listed=self._listed, given=self.prompt_ids[position + 1 - len(self.adapter.lead)])
+            return Draw(listed=self._draw.listed, given=self.prompt_ids[position + 1 - len(self.adapter.lead)])
         sampling, draw = self._sampling, self.plain_draw(position)
+        if self._is_plain:
+            return draw
         drafted = self.draft[: position + 1 - len(self.tokens)]
         if sampling.repetition_penalty != 1:
-            repeated = list(self._seen.union(self._counts, drafted))
+            repeated = tuple(self._seen.union(self._counts, drafted))
             draw = draw._replace(repetition_penalty=sampling.repetition_penalty, repeated=repeated)
         if biases := self._biases(drafted):
-            draw = draw._replace(biased=list(biases), biases=list(biases.values()))
+            draw = draw._replace(biased=tuple(biases), biases=tuple(biases.values()))
         return draw if self._grammar is None else draw._replace(allowed=self._grammar.mask_after(drafted))
 
     def _biases(self, drafted: list[int]) -> dict[int, float]:
@@ -172,7 +178,8 @@ class Generation(Sequence):
         return biases
 
     def accept(self, choice: Choice) -> None:
-        token, likeliest = choice.token, [(token, logprob) for token, logprob in choice.likeliest]
+        token = choice.token
+        likeliest = [(other, logprob) for other, logprob in choice.likeliest] if choice.likeliest else []
         if self._unscored:
             self._unscored -= 1
             self.prompt_logprobs.append(choice.logprob)
@@ -182,7 +189,8 @@ class Generation(Sequence):
             self.fail(error)
         else:
             self._room -= 1
-            self._counts[token] += 1
+            if not self._is_plain:
+                self._counts[token] += 1
             self.tokens.append(token)
             self.token_ids.append(token)
             self.logprobs.append(choice.logprob)

@@ -1,17 +1,20 @@
 """The time of a step, estimated from bandwidths and links. docs/planning.md states the model."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
-from models.offload.residency import Item
 from parallel.mapping import Mapping
 from parallel.planner.cluster import Link, Seat, Speed
 from parallel.planner.footprint import Footprint
+from parallel.step import Step
 
 _REACHED = 0.6  # of a card's datasheet figures
 _A_LAYER = 40e-6  # seconds of small kernels
 _DISK = 2e9  # bytes a second
+_ENDLESS = 1 << 16  # tokens, in a step so long that only their arithmetic counts
 
 
 @dataclass(frozen=True)
@@ -21,31 +24,88 @@ class Estimate:
     decode: float  # of one sequence
     batch: float  # of as many sequences as run together
     prefill: float  # of a long prompt
+    overhead: int  # tokens of a prompt that take as long as what any step costs, such as reading the weights
 
     @property
     def merit(self) -> float:
         return self.decode * self.batch
 
 
+class Work(NamedTuple):
+    """What the time of a step depends on."""
+
+    tokens: float
+    sequences: float
+    rows: float  # of logits
+    cached: float  # tokens that are read from the cache
+    pairs: float  # of a token and one that it attends to
+
+    @classmethod
+    def even(cls, tokens: float, sequences: float, context: int) -> Self:
+        return cls(tokens, sequences, sequences, sequences * context, tokens * context)
+
+    @classmethod
+    def of(cls, step: Step) -> Self:
+        spans = [(len(chunk.tokens), chunk.position) for chunk in step.chunks]
+        pairs = sum(count * (before + (count + 1) / 2) for count, before in spans)
+        return cls(step.n_tokens, len(spans), len(step.rows), sum(map(sum, spans)), pairs)
+
+
+class StageCost:
+    """Seconds. `footprint` is that of the stage's first rank, which holds the largest shard."""
+
+    def __init__(self, footprint: Footprint, members: Sequence[Seat], receiver: Seat | None) -> None:
+        self._footprint, self._seats, self._size = footprint, set(members), len(members)
+        self._inner = members[0].link_to(members[-1])
+        self._onward = None if receiver is None else members[0].link_to(receiver)
+        away = footprint.residency.away
+        self._weights = Counter(
+            (item.nbytes, math.prod(map(len, item.matrix.slice.ranges)), item.matrix.usage, item.at_end, away.get(item))
+            for item in footprint.residency.items
+        )
+        shapes = (shape for block in footprint.stage.blocks for shape in block.attention.shapes[:1])
+        self._a_pair = sum(2 * shape.heads * (shape.cache.key_size + shape.cache.value_size) for shape in shapes)
+
+    def compute(self, work: Work) -> float:
+        """With the all-reduces."""
+        size, layers = self._size, len(self._footprint.stage.layers)
+        reducing = _sent(self._inner, 2 * self._hidden(work) * (size - 1) / size, 2 * math.log2(size))
+        return max(self._on(seat, work) for seat in self._seats) + 2 * layers * reducing
+
+    def handover(self, work: Work) -> float:
+        return 0 if self._onward is None else _sent(self._onward, self._hidden(work), 1)
+
+    def _hidden(self, work: Work) -> float:
+        return 4 * work.tokens * self._footprint.stage.width
+
+    def _on(self, seat: Seat, work: Work) -> float:
+        footprint, reached = self._footprint, 1 if seat.room.device is None else _REACHED
+        device = Speed(reached * seat.device.bandwidth, reached * seat.device.rate)
+        seconds, copying = _A_LAYER * len(footprint.stage.layers), 0.0
+        seconds += _bound(work.cached * footprint.kv_bytes_per_token, work.pairs * self._a_pair, device)
+        for (nbytes, values, usage, at_end, away), alike in self._weights.items():
+            count = work.rows if at_end else work.tokens
+            read = alike * nbytes * (1 - (1 - usage) ** count)
+            streams = away is not None and away.streams(count, decode=work.tokens == work.sequences)
+            seconds += _bound(read, 2 * alike * count * usage * values, device if away is None or streams else seat.host)
+            copying += read / _DISK if away is not None and away.paged else read / seat.copy_rate if streams else 0
+        return max(seconds, copying)
+
+
+def stage_costs(mapping: Mapping, seats: Sequence[Seat], stages: Sequence[Footprint]) -> list[StageCost]:
+    """Of the first replica."""
+    receivers = [*(seats[group.start] for group in mapping.tp_groups[1 : mapping.pp_size]), None]
+    members = [seats[group.start : group.stop] for group in mapping.tp_groups]
+    return list(map(StageCost, stages, members, receivers))
+
+
 def estimate(mapping: Mapping, seats: Sequence[Seat], stages: Sequence[Footprint]) -> Estimate:
-    """`stages` are the first rank of each stage of the first replica, which holds the largest shard."""
-    job, groups = stages[0].job, mapping.tp_groups[: mapping.pp_size]
+    job, costs = stages[0].job, stage_costs(mapping, seats, stages)
     context = job.cache_tokens.wanted // 2  # on average
 
-    def times(tokens: float, sequences: float) -> list[float]:
-        result = []
-        for group, footprint in zip(groups, stages, strict=True):
-            members, hidden = seats[group.start : group.stop], 4 * tokens * footprint.stage.width
-            seconds = max(_compute(footprint, seat, tokens, sequences, context) for seat in set(members))
-            if (size := len(members)) > 1:
-                link = members[0].link_to(members[-1])
-                seconds += (
-                    2 * len(footprint.stage.layers) * _sent(link, 2 * hidden * (size - 1) / size, 2 * math.log2(size))
-                )
-            if (receiver := mapping.next(group.start)) is not None:
-                seconds += _sent(members[0].link_to(seats[receiver]), hidden, 1)
-            result.append(seconds)
-        return result
+    def times(tokens: float, sequences: float, context: int = context) -> list[float]:
+        work = Work.even(tokens, sequences, context)
+        return [cost.compute(work) + cost.handover(work) for cost in costs]
 
     held = min(footprint.cache_bytes // max(1, footprint.kv_bytes_per_token) for footprint in stages)
     sequences = max(1, min(job.max_seqs, held // max(1, context)))
@@ -53,29 +113,16 @@ def estimate(mapping: Mapping, seats: Sequence[Seat], stages: Sequence[Footprint
     together = times(sequences / steps, sequences / steps)
     batch = sequences / max(sum(together), steps * max(together))
     prefill = job.max_batch_tokens / max(times(job.max_batch_tokens, 1))
-    return Estimate(1 / sum(times(1, 1)), mapping.dp_size * batch, mapping.dp_size * prefill)
+
+    a_token, overhead = sum(times(_ENDLESS, 1, 0)) / _ENDLESS, 1
+    while sum(times(overhead, 1, 0)) > 2 * overhead * a_token:
+        overhead *= 2
+    return Estimate(1 / sum(times(1, 1)), mapping.dp_size * batch, mapping.dp_size * prefill, overhead)
 
 
 def _sent(link: Link, size: float, hops: float) -> float:
     return hops * link.latency / 1e6 + size / link.bandwidth / 1e9
 
 
-def _compute(footprint: Footprint, seat: Seat, tokens: float, sequences: float, context: int) -> float:
-    reached = 1 if seat.room.device is None else _REACHED
-    device = Speed(reached * seat.device.bandwidth, reached * seat.device.rate)
-    seconds = (
-        _A_LAYER * len(footprint.stage.layers) + sequences * context * footprint.kv_bytes_per_token / device.bandwidth
-    )
-    copying = 0.0
-    for item in footprint.residency.items:
-        count, away = sequences if item.at_end else tokens, footprint.residency.away.get(item)
-        read = item.nbytes * (1 - (1 - item.matrix.usage) ** count)
-        streams = away is not None and away.streams(count, decode=tokens == sequences)
-        seconds += _product(item, count, read, device if away is None or streams else seat.host)
-        copying += read / _DISK if away is not None and away.paged else read / seat.copy_rate if streams else 0
-    return max(seconds, copying)
-
-
-def _product(item: Item, tokens: float, read: float, speed: Speed) -> float:
-    operations = 2 * tokens * item.matrix.usage * math.prod(map(len, item.matrix.slice.ranges))
+def _bound(read: float, operations: float, speed: Speed) -> float:
     return max(read / speed.bandwidth, operations / speed.rate)

@@ -1,5 +1,6 @@
 """The scheduler and its loop on a stand-in pipeline, whose answers depend on everything in a sequence's pages."""
 
+import json
 import random
 from collections import deque
 from types import SimpleNamespace
@@ -11,12 +12,13 @@ from launcher.engine import scheduler
 from launcher.engine.adapters import BASE, Adapter
 from launcher.engine.lookup import Lookup
 from launcher.engine.loop import Loop
+from launcher.engine.pace import Pace
 from launcher.engine.pages import Pages
 from launcher.engine.scheduler import Scheduler
 from launcher.engine.sequences import Generation, Scoring
 from launcher.settings import Limits, Sampling
 from models.cache import PAGE
-from parallel.step import Choice
+from parallel.step import Choice, StepCodec
 
 TOKENIZER = SimpleNamespace(end_ids=frozenset({0}), piece=lambda token: b"x")
 
@@ -29,10 +31,14 @@ class HashPipeline:
     def __init__(self, depth, pages, replicas):
         self.depth, self.steps, self.replica_of_step = depth, [], []
         self.caches, self.results = [[None] * pages * PAGE for _ in range(replicas)], [deque() for _ in range(replicas)]
+        self.codecs, self.messages = [(StepCodec(), StepCodec()) for _ in range(replicas)], []
         self.under_way = []  # how many were, at each collect
 
     def submit(self, step, replica):
-        assert len(self.results[replica]) < self.depth
+        assert len(self.results[replica]) < self.depth + (self.depth > 1)
+        encoder, decoder = self.codecs[replica]
+        self.messages.append(json.dumps(encoder.encode(step)))
+        step = decoder.decode(json.loads(self.messages[-1]))
         cache, places = self.caches[replica], []
         for chunk in step.chunks:  # like a layer, it stores all of a step before it reads
             slots = [page * PAGE + at for page in chunk.pages for at in range(PAGE)]
@@ -54,10 +60,11 @@ class HashPipeline:
         return self.results[replica].popleft()
 
 
-def make(depth=1, pages=1000, tokens=512, seqs=32, replicas=1, drafter=None, most_idle=1000, **limits):
+def make(depth=1, pages=1000, tokens=512, seqs=32, replicas=1, drafter=None, most_idle=1000, overhead=4, **limits):
     pipeline, limits = HashPipeline(depth, pages, replicas), Limits(tokens, seqs, **limits)
+    pace = Pace(depth, replicas, overhead, on_cpu=True)
     return pipeline, Loop(
-        pipeline, [Scheduler(Pages(pages, most_idle), limits, depth, drafter, on_cpu=True) for _ in range(replicas)]
+        pipeline, [Scheduler(Pages(pages, most_idle), limits, pace, drafter) for _ in range(replicas)]
     )
 
 

@@ -1,0 +1,129 @@
+"""Holds the simulation against real runs on two CPU ranks. Its step times come from runs on one rank alone.
+
+python benchmarks/shapes.py llama-1b llama-1b.gguf
+python benchmarks/simulation/check.py llama-1b.gguf
+"""
+
+import argparse
+import random
+import statistics
+import time
+from collections import defaultdict
+from contextlib import closing
+from functools import partial
+from unittest.mock import patch
+
+import numpy as np
+import sends
+from rich.console import Console
+from rich.table import Table
+from virtual import VirtualPipeline
+
+from launcher.engine.loop import Loop, schedulers_for
+from launcher.engine.runtime import Runtime
+from launcher.settings import Config, Limits, Sampling
+from parallel.planner.costs import StageCost, Work, stage_costs
+from parallel.request import MappingRequest
+from parallel.step import Step
+
+Requests = list[tuple[int, int]]  # the tokens of a prompt, and of its answer
+
+
+class Calibration:
+    """The time of a step on one rank: measured by size for decoding, and a linear fit for steps with prompts."""
+
+    def __init__(self, timed: list[tuple[Work, float]]) -> None:
+        by_size = defaultdict(list)
+        for work, seconds in timed:
+            if work.tokens == work.sequences:
+                by_size[work.tokens].append(seconds)
+        self._decoding = np.array([(size, statistics.median(by_size[size])) for size in sorted(by_size)]).T
+        relative = np.array([_terms(work) / seconds for work, seconds in timed if work.tokens > work.sequences])
+        self._weights = np.linalg.lstsq(relative, np.ones(len(relative)), rcond=None)[0]
+
+    def stage_times(self, costs: list[StageCost], work: Work) -> list[float]:
+        """The planner's model shares it out among the stages."""
+        is_decode = work.tokens == work.sequences
+        whole = np.interp(work.tokens, *self._decoding) if is_decode else _terms(work) @ self._weights
+        shares = [cost.compute(work) for cost in costs]
+        return [float(whole) * share / sum(shares) for share in shares]
+
+
+def _terms(work: Work) -> np.ndarray:
+    return np.array([1, work.tokens, work.rows, work.pairs])
+
+
+def run(runtime: Runtime, loop: Loop, requests: Requests) -> float:
+    pick, start = random.Random(0), time.perf_counter()
+    sequences = (
+        runtime.generation(0, pick.choices(range(3, 256), k=prompt), Sampling(max_tokens=new, ignore_eos=True), 0)
+        for prompt, new in requests
+    )
+    for sequence in loop.finish_in_order(sequences):
+        assert sequence.error is None, sequence.error
+    return time.perf_counter() - start
+
+
+def on_one_rank(config: Config, works: dict[str, Requests], more: list[Requests]) -> tuple[dict[str, float], Calibration]:
+    timed = []
+    with closing(Runtime(config)) as runtime:
+        run(runtime, runtime.loop, [(8, 2)])
+        submit = runtime.pipeline.submit
+
+        def timed_submit(step: Step, replica: int) -> None:
+            start = time.perf_counter()
+            submit(step, replica)
+            timed.append((Work.of(step), time.perf_counter() - start))
+
+        with patch.object(runtime.pipeline, "submit", timed_submit):
+            seconds = {name: run(runtime, runtime.loop, requests) for name, requests in works.items()}
+            for requests in more:
+                run(runtime, runtime.loop, requests)
+    return seconds, Calibration(timed)
+
+
+def simulated(runtime: Runtime, limits: Limits, requests: Requests, fit: Calibration, cost: sends.Sends) -> float:
+    plan = runtime.loaded.plan
+    times = partial(fit.stage_times, stage_costs(plan.mapping, plan.seats, plan.largest))
+    pipeline = VirtualPipeline(plan, runtime.vocabulary, cost, times=times)
+    run(runtime, Loop(pipeline, schedulers_for(plan, limits, runtime.loaded.pages)), requests)
+    return pipeline.now
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model")
+    parser.add_argument("--prompt", type=int, default=2048, help="tokens of the long prompt")
+    parser.add_argument("--new", type=int, default=24, help="tokens for each of the 32 sequences")
+    parser.add_argument("--partition", type=int, nargs=2, action="append", help="layers of the two stages; repeatable")
+    given = parser.parse_args()
+
+    pick, short = random.Random(0), max(4, given.prompt // 20)
+    works = {
+        "one long prompt": [(given.prompt, 1)],
+        "32 sequences": [(2, given.new)] * 32,
+        "mixed": [(pick.randint(2, short), pick.randint(1, given.new)) for _ in range(10)],
+    }
+    # Steps of the sizes that two ranks will take.
+    more = [[(2, 6)] * 16, *([(size, 1)] for size in (short // 2, short, short))]
+    limits = Limits(context=given.prompt + given.new + 8, prefix_cache=False)
+    config = partial(Config, model=given.model, device="cpu", threads=1, engine=limits)
+    cost = sends.measure()
+    alone, fit = on_one_rank(config(), works, more)
+
+    mappings = [MappingRequest(pp_size=2, pp_partition=layers) for layers in given.partition or [None]]
+    table = Table("mapping", "work", "one rank, s", "real, s", "speed-up", "simulated, s", "error", box=None)
+    for mapping in [*mappings, MappingRequest(dp_size=2)]:
+        with closing(Runtime(config(mapping=mapping))) as runtime:
+            run(runtime, runtime.loop, [(8, 2)] * 2)
+            name = "dp=2" if mapping.dp_size else f"pp={runtime.mapping.pp_partition}"
+            for work, requests in works.items():
+                if len(requests) >= runtime.mapping.dp_size:
+                    real, guess = run(runtime, runtime.loop, requests), simulated(runtime, limits, requests, fit, cost)
+                    figures = (f"{figure:.2f}" for figure in (alone[work], real, alone[work] / real, guess))
+                    table.add_row(name, work, *figures, f"{guess / real - 1:+.0%}")
+    Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""How many steps are under way, and how much of the waiting prompts each reads. docs/engine.md gives the reasoning."""
+
+import math
+from dataclasses import dataclass
+
+from launcher.engine.sequences import Sequence
+from models.cache import PAGE, pages_for
+
+_CROWD = 48  # sequences in a step, which take the hosts about as long as one more step takes a card
+_FEWEST_BESIDE_STREAMS = 64  # tokens
+_READ_FOR_EACH = 4  # prompt tokens a short step may read for each running sequence, since such a step is long anyway
+
+
+@dataclass(frozen=True)
+class Pace:
+    stages: int
+    replicas: int
+    overhead: int  # tokens that take as long as what any step costs
+    on_cpu: bool
+
+    def depth(self, running: list[Sequence]) -> int:
+        """One step for each stage. A spare one covers for a stage that is late, or for the hosts' own work."""
+        if self.stages == 1:
+            return 1
+        crowded = not self.on_cpu and len(running) >= _CROWD * self.stages
+        return self.stages + (crowded or all(s.computed < s.prompt_end for s in running))
+
+    def prompt_tokens(self, reading: list[Sequence], running: list[Sequence]) -> int:
+        most = self._least_waste(reading, len(running))
+        # A full step takes a CPU as long as a hundred that only decode, and a stream would stand still.
+        if self.on_cpu and len(running) > 1 and any(s.watched for s in running):
+            return min(most, max(_CROWD = 48  # sequences in a step, which take the hosts about as long as one more step takes a card
+_FEWEST_BESIDE_STREAMS, _READ_FOR_EACH * len(running)))
+        return most
+
+    def _least_waste(self, reading: list[Sequence], running: int) -> int:
+        """Reading `total` tokens, `size` at a time, wastes `total / size * overhead * share + waiting * size`.
+
+        The first is what more steps cost, less the part that decoding would pay anyway. The second is the time of the
+        other stages, which wait for a long step to pass, and of other replicas that only decode.
+        """
+        total, share = sum(len(s.tokens) - s.cached_tokens for s in reading), len(reading) / running
+        if not (waiting := self.stages - 1 + self.stages * (self.replicas - 1) * (1 - share)):
+            return sum(s.unread for s in reading)
+        return PAGE * pages_for(math.ceil(math.sqrt(total * self.overhead * share / waiting)))
