@@ -64,7 +64,9 @@ def run(runtime: Runtime, loop: Loop, requests: Requests) -> float:
     return time.perf_counter() - start
 
 
-def on_one_rank(config: Config, works: dict[str, Requests], more: list[Requests]) -> tuple[dict[str, float], Calibration]:
+def on_one_rank(
+    config: Config, works: dict[str, Requests], more: list[Requests]
+) -> tuple[dict[str, float], Calibration]:
     timed = []
     with closing(Runtime(config)) as runtime:
         run(runtime, runtime.loop, [(8, 2)])

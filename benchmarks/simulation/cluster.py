@@ -32,7 +32,18 @@ MAPPINGS = ["1x2x8", "1x4x4", "1x8x2", "2x1x8", "16", "1x8x8", "1x16x4", "4x2x8"
 _INFINIBAND = Link(bandwidth=50, latency=15)  # 400 Gb/s
 _CONTEXT = 8192
 _PROMPT, _ANSWER, _SPREAD = 600, 400, 0.8  # medians and the deviation of log-normal lengths
-_COLUMNS = "ranks", "dp x pp x tp", "tokens/s", "ms a step", "least busy", "mean", "most", "own ms", "sends", "own share"
+_COLUMNS = (
+    "ranks",
+    "dp x pp x tp",
+    "tokens/s",
+    "ms a step",
+    "least busy",
+    "mean",
+    "most",
+    "own ms",
+    "sends",
+    "own share",
+)
 
 
 def plan_for(name: str, family: Family, sequences: int) -> tuple[Plan, Limits]:
@@ -47,7 +58,9 @@ def plan_for(name: str, family: Family, sequences: int) -> tuple[Plan, Limits]:
     return ranked(planner.plans(request, cluster.seats(ranks, MemoryRequest(), 0)))[0], limits
 
 
-def simulate(plan: Plan, limits: Limits, tokenizer: Tokenizer, cost: sends.Sends, given: argparse.Namespace) -> list[str]:
+def simulate(
+    plan: Plan, limits: Limits, tokenizer: Tokenizer, cost: sends.Sends, given: argparse.Namespace
+) -> list[str]:
     pipeline, pick = VirtualPipeline(plan, tokenizer.vocab_size, cost, given.host_time), np.random.default_rng(0)
     pages = min(footprint.pages_in(footprint.cache_bytes) for footprint in plan.largest)
     loop = Loop(pipeline, schedulers_for(plan, limits, pages))

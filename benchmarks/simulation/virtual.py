@@ -26,14 +26,19 @@ class VirtualPipeline:
     which waits for its tokens. A CPU does one thing at a time.
     """
 
-    def __init__(self, plan: Plan, vocabulary: int, sends: Sends, scale: float = 1, times: StageTimes | None = None) -> None:
+    def __init__(
+        self, plan: Plan, vocabulary: int, sends: Sends, scale: float = 1, times: StageTimes | None = None
+    ) -> None:
         """Measured times count `scale` times. `times` replaces the planner's estimates of the stages' compute."""
         self._scale, self._sends = scale, Sends(*(scale * seconds for seconds in sends))
         self._mapping = mapping = plan.mapping
         self._groups = mapping.tp_groups
         self._costs = stage_costs(mapping, plan.seats, plan.largest)
         self._times = times or (lambda work: [cost.compute(work) for cost in self._costs])
-        self._on_cpu, self._latency = plan.seats[0].room.device is None, plan.seats[0].link_to(plan.seats[-1]).latency / 1e6
+        self._on_cpu, self._latency = (
+            plan.seats[0].room.device is None,
+            plan.seats[0].link_to(plan.seats[-1]).latency / 1e6,
+        )
         self._vocabulary, self._pick = vocabulary, random.Random(0)
         replicas, stages = range(mapping.dp_size), range(mapping.pp_size)
         self._first_told = [listeners(mapping, 0, replica) for replica in replicas]

@@ -29,8 +29,7 @@ class Pace:
         most = self._least_waste(reading, len(running))
         # A full step takes a CPU as long as a hundred that only decode, and a stream would stand still.
         if self.on_cpu and len(running) > 1 and any(s.watched for s in running):
-            return min(most, max(_CROWD = 48  # sequences in a step, which take the hosts about as long as one more step takes a card
-_FEWEST_BESIDE_STREAMS, _READ_FOR_EACH * len(running)))
+            return min(most, max(_FEWEST_BESIDE_STREAMS, _READ_FOR_EACH * len(running)))
         return most
 
     def _least_waste(self, reading: list[Sequence], running: int) -> int:
@@ -40,6 +39,7 @@ _FEWEST_BESIDE_STREAMS, _READ_FOR_EACH * len(running)))
         other stages, which wait for a long step to pass, and of other replicas that only decode.
         """
         total, share = sum(len(s.tokens) - s.cached_tokens for s in reading), len(reading) / running
-        if not (waiting := self.stages - 1 + self.stages * (self.replicas - 1) * (1 - share)):
+        replicas = self.replicas if reading[0].watched else 1  # a batch refills them together
+        if not (waiting := self.stages - 1 + self.stages * (replicas - 1) * (1 - share)):
             return sum(s.unread for s in reading)
         return PAGE * pages_for(math.ceil(math.sqrt(total * self.overhead * share / waiting)))

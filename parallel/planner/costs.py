@@ -87,7 +87,9 @@ class StageCost:
             count = work.rows if at_end else work.tokens
             read = alike * nbytes * (1 - (1 - usage) ** count)
             streams = away is not None and away.streams(count, decode=work.tokens == work.sequences)
-            seconds += _bound(read, 2 * alike * count * usage * values, device if away is None or streams else seat.host)
+            seconds += _bound(
+                read, 2 * alike * count * usage * values, device if away is None or streams else seat.host
+            )
             copying += read / _DISK if away is not None and away.paged else read / seat.copy_rate if streams else 0
         return max(seconds, copying)
 

@@ -3,6 +3,7 @@
 import json
 import random
 from collections import deque
+from itertools import accumulate
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -151,7 +152,57 @@ def test_decoding_sequences_are_shared_out_so_that_every_stage_has_a_step():
 def test_the_chunks_of_one_prompt_follow_each_other_down_the_stages():
     pipeline, loop = make(depth=2)
     list(loop.finish_in_order([generation([1] * 400, 1)]))
-    assert len(pipeline.steps) >= 2 and set(pipeline.under_way[:-1]) == {2}
+    assert len(pipeline.steps) >= 3 and set(pipeline.under_way[:-2]) == {3}
+
+
+@pytest.mark.parametrize("depth", [2, 4, 16])
+@pytest.mark.parametrize("length", [300, 2048, 9000])
+@pytest.mark.parametrize("overhead", [4, 128])
+def test_a_prompt_passes_the_stages_nearly_as_soon_as_with_the_best_chunks(depth, length, overhead):
+    def duration(sizes):
+        ends = [0] * depth
+        for size in sizes:
+            ends = list(accumulate(ends, lambda before, own: max(before, own) + overhead + size, initial=0))[1:]
+        return ends[-1]
+
+    planner = Scheduler(Pages(1000), Limits(), Pace(depth, 1, overhead, on_cpu=True))
+    planner.admit(generation([1] * length, 1))
+    sizes = [scheduled.n_tokens for scheduled in iter(planner.schedule, None)]
+    best = min(
+        duration([size] * (length // size) + [length % size] * bool(length % size)) for size in range(PAGE, 513, 8)
+    )
+    assert sum(sizes) == length and duration(sizes) < 1.05 * best
+
+
+@pytest.mark.parametrize(("depth", "replicas"), [(4, 1), (1, 4)])
+def test_a_prompt_is_spread_thinly_over_steps_that_decode_anyway(depth, replicas):
+    pipeline = HashPipeline(depth, 1000, 1)
+    loop = Loop(pipeline, [Scheduler(Pages(1000), Limits(max_seqs=65), Pace(depth, replicas, 512, on_cpu=False))])
+    for n in range(64):
+        loop.add(generation([n], 100))
+    for _ in range(8):
+        loop.step()
+    pipeline.steps.clear()
+    loop.add(late := generation([1] * 500, 1))
+    for _ in range(16):
+        loop.step()
+    assert late.finished and max(step.n_tokens for step in pipeline.steps) <= 64 // depth + 48
+
+
+def test_a_crowd_on_cards_takes_a_spare_step():
+    pipeline = HashPipeline(2, 1000, 1)
+    loop = Loop(pipeline, [Scheduler(Pages(1000), Limits(max_seqs=120), Pace(2, 1, 512, on_cpu=False))])
+    finish(loop, *(generation([n], 5) for n in range(120)))
+    assert [step.n_tokens for step in pipeline.steps] == [120] + [40] * 12 and max(pipeline.under_way) == 3
+
+
+def test_a_decode_step_travels_in_as_few_bytes_after_a_long_prompt_as_after_a_short_one():
+    def longest_message(length):
+        pipeline, loop = make()
+        finish(loop, generation([1] * length, 20))
+        return max(map(len, pipeline.messages[-19:]))
+
+    assert longest_message(2000) < longest_message(20) + 10
 
 
 def test_a_newcomer_joins_the_batch_as_soon_as_there_is_room():
