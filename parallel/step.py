@@ -1,4 +1,4 @@
-"""What the scheduler asks of the pipeline, and what comes back. Plain data that travels as JSON."""
+"""What the scheduler asks of the pipeline, and what comes back. Plain data, which travels as JSON."""
 
 import base64
 import zlib
@@ -62,7 +62,8 @@ class StepCodec:
         self._tables: dict[int, Sequence[int]] = {}
 
     def encode(self, step: Step) -> Any:
-        chunks, tables = [], self._tables
+        chunks: list[Any] = []
+        tables = self._tables
         for chunk, seat in zip(step.chunks, step.seats, strict=True):
             pages, known = chunk.pages, tables.get(seat, ())
             if pages == known:

@@ -33,7 +33,7 @@ class Pace:
         return most
 
     def _least_waste(self, reading: list[Sequence], running: int) -> int:
-        """Reading `total` tokens, `size` at a time, wastes `total / size * overhead * share + waiting * size`.
+        """Reading `total` tokens in `steps` wastes `steps * overhead * share + waiting * total / steps`.
 
         The first is what more steps cost, less the part that decoding would pay anyway. The second is the time of the
         other stages, which wait for a long step to pass, and of other replicas that only decode.
@@ -42,4 +42,5 @@ class Pace:
         replicas = self.replicas if reading[0].watched else 1  # a batch refills them together
         if not (waiting := self.stages - 1 + self.stages * (replicas - 1) * (1 - share)):
             return sum(s.unread for s in reading)
-        return PAGE * pages_for(math.ceil(math.sqrt(total * self.overhead * share / waiting)))
+        steps = max(1, round(math.sqrt(total * waiting / (self.overhead * share))))
+        return PAGE * pages_for(math.ceil(total / steps))

@@ -3,7 +3,6 @@
 import json
 import random
 from collections import deque
-from itertools import accumulate
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -160,10 +159,7 @@ def test_the_chunks_of_one_prompt_follow_each_other_down_the_stages():
 @pytest.mark.parametrize("overhead", [4, 128])
 def test_a_prompt_passes_the_stages_nearly_as_soon_as_with_the_best_chunks(depth, length, overhead):
     def duration(sizes):
-        ends = [0] * depth
-        for size in sizes:
-            ends = list(accumulate(ends, lambda before, own: max(before, own) + overhead + size, initial=0))[1:]
-        return ends[-1]
+        return sum(sizes) + overhead * len(sizes) + (depth - 1) * (overhead + max(sizes))
 
     planner = Scheduler(Pages(1000), Limits(), Pace(depth, 1, overhead, on_cpu=True))
     planner.admit(generation([1] * length, 1))
