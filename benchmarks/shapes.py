@@ -42,9 +42,9 @@ def dense(architecture: str, sizes: tuple[int, ...], usual: str, finer: str, end
     return Model(architecture, {"block_count": layers, "embedding_length": width, **keys}, tensors)
 
 
-def deepseek(layers: int, experts: int, vocabulary: int) -> Model:
-    """Expert layers of DeepSeek-R1 UD-IQ1_S, in the older attention layout that its files have."""
-    width, heads, inner = 7168, 128, 2048
+def deepseek(layers: int, experts: int, vocabulary: int, leading_dense: int = 0) -> Model:
+    """Layers of DeepSeek-R1 UD-IQ1_S, in the older attention layout that its files have."""
+    width, heads, inner, wide = 7168, 128, 2048, 18432
     block: Tensors = {
         "attn_q_a": ((1536, width), "Q4_K"),
         "attn_q_a_norm": ((1536,), "F32"),
@@ -60,11 +60,15 @@ def deepseek(layers: int, experts: int, vocabulary: int) -> Model:
     for name in ("ffn_gate", "ffn_up"):
         block |= {f"{name}_exps": ((experts, inner, width), "IQ1_S"), f"{name}_shexp": ((inner, width), "Q5_K")}
     tensors: Tensors = {"token_embd": ((vocabulary, width), "Q4_K"), "output": ((vocabulary, width), "Q6_K")}
-    tensors |= {f"blk.{index}.{name}": entry for index in range(layers) for name, entry in block.items()}
+    plain = {name: entry for name, entry in block.items() if name.startswith("attn")}
+    plain |= dict.fromkeys(("ffn_gate", "ffn_up"), ((wide, width), "Q4_K")) | {"ffn_down": ((width, wide), "Q6_K")}
+    for index in range(layers):
+        tensors |= {f"blk.{index}.{name}": entry for name, entry in (plain if index < leading_dense else block).items()}
     attention = {"head_count": heads, "head_count_kv": heads, "key_length": 192, "value_length": 128}
     attention |= {"q_lora_rank": 1536, "kv_lora_rank": 512}
     routing = {"count": experts, "used_count": 8, "shared_count": 1, "feed_forward_length": inner, "gating_func": 2}
-    keys = {"block_count": layers, "embedding_length": width, "feed_forward_length": 18432, "rope.dimension_count": 64}
+    keys = {"block_count": layers, "embedding_length": width, "feed_forward_length": wide, "rope.dimension_count": 64}
+    keys |= {"leading_dense_block_count": leading_dense}
     keys |= {f"attention.{key}": value for key, value in attention.items()}
     keys |= {f"expert_{key}": value for key, value in (routing | {"weights_norm": True}).items()}
     return Model("deepseek2", keys, tensors)
@@ -75,6 +79,7 @@ MODELS = {
     "llama-1b": dense("llama", (16, 2048, 32, 8, 8192, 128256), "Q4_K", "Q6_K", ("Q6_K",)),
     "llama-8b": dense("llama", (32, 4096, 32, 8, 14336, 128256), "Q4_K", "Q6_K", ("Q4_K", "Q6_K")),
     "r1-4layers": deepseek(4, 64, 8192),
+    "r1": deepseek(61, 256, 129280, leading_dense=3),
     "r1-58layers": deepseek(58, 256, 129280),
 }
 

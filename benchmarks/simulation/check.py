@@ -14,9 +14,9 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
-import sends
 from rich.console import Console
 from rich.table import Table
+from sends import Sends
 from virtual import VirtualPipeline
 
 from launcher.engine.loop import Loop, schedulers_for
@@ -84,7 +84,7 @@ def on_one_rank(
     return seconds, Calibration(timed)
 
 
-def simulated(runtime: Runtime, limits: Limits, requests: Requests, fit: Calibration, cost: sends.Sends) -> float:
+def simulated(runtime: Runtime, limits: Limits, requests: Requests, fit: Calibration, cost: Sends) -> float:
     plan = runtime.loaded.plan
     times = partial(fit.stage_times, stage_costs(plan.mapping, plan.seats, plan.largest))
     pipeline = VirtualPipeline(plan, runtime.vocabulary, cost, times=times)
@@ -110,7 +110,7 @@ def main() -> None:
     more = [[(2, 6)] * 16, *([(size, 1)] for size in (short // 2, short, short))]
     limits = Limits(context=given.prompt + given.new + 8, prefix_cache=False)
     config = partial(Config, model=given.model, device="cpu", threads=1, engine=limits)
-    cost = sends.measure()
+    cost = Sends.measure()
     alone, fit = on_one_rank(config(), works, more)
 
     mappings = [MappingRequest(pp_size=2, pp_partition=layers) for layers in given.partition or [None]]

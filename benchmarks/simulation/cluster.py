@@ -1,6 +1,6 @@
 """The real scheduler at full load on simulated H100 nodes. All that it prints is an estimate, but rank 0's CPU time.
 
-python benchmarks/shapes.py r1-58layers r1.gguf --hollow
+python benchmarks/shapes.py r1 r1.gguf --hollow
 python benchmarks/simulation/cluster.py r1.gguf
 """
 
@@ -10,9 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import sends
 from rich.console import Console
 from rich.table import Table
+from sends import Sends
 from virtual import VirtualPipeline
 
 from launcher.engine.jobs import job_for
@@ -58,9 +58,7 @@ def plan_for(name: str, family: Family, sequences: int) -> tuple[Plan, Limits]:
     return ranked(planner.plans(request, cluster.seats(ranks, MemoryRequest(), 0)))[0], limits
 
 
-def simulate(
-    plan: Plan, limits: Limits, tokenizer: Tokenizer, cost: sends.Sends, given: argparse.Namespace
-) -> list[str]:
+def simulate(plan: Plan, limits: Limits, tokenizer: Tokenizer, cost: Sends, given: argparse.Namespace) -> list[str]:
     pipeline, pick = VirtualPipeline(plan, tokenizer.vocab_size, cost, given.host_time), np.random.default_rng(0)
     pages = min(footprint.pages_in(footprint.cache_bytes) for footprint in plan.largest)
     loop = Loop(pipeline, schedulers_for(plan, limits, pages))
@@ -115,7 +113,7 @@ def main() -> None:
     parser.add_argument("--watched", action="store_true", help="streams of a server, and not a batch")
     given = parser.parse_args()
 
-    cost, header = sends.measure(), read_model(given.model, {})
+    cost, header = Sends.measure(), read_model(given.model, {})
     family, tokenizer = family_of(header), Tokenizer(header.metadata)
     table = Table(*_COLUMNS, title=f"Estimates for {given.sequences} sequences", box=None)
     for name in given.mappings:

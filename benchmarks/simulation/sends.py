@@ -1,51 +1,46 @@
 """What it costs this machine to send a control message to one more rank, measured between two real processes."""
 
 import multiprocessing
+import statistics
 import tempfile
 import time
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch.distributed as dist
 
 from parallel.starting.network import choose_interface
 from parallel.starting.place import Place
-from parallel.world import _FRAME as FRAME
 from parallel.world import World
 
-_SIZES = FRAME // 2, 2 * FRAME, 16 * FRAME  # bytes: one frame, two, and two with much to copy
+_SIZES = 100, 4000, 5000, 16000, 17000, 100_000  # bytes; one that outgrows a frame takes two sends
 _ROUNDS = 50
 
 
 class Sends(NamedTuple):
-    """CPU seconds of the thread that sends, for each of `_SIZES`."""
+    times: list[float]  # CPU seconds of the thread that sends, for each of `_SIZES`
 
-    small: float = 0
-    medium: float = 0
-    large: float = 0
+    @classmethod
+    def measure(cls) -> Self:
+        with tempfile.TemporaryDirectory() as folder:
+            peer = multiprocessing.get_context("fork").Process(target=_listen, args=(folder,), daemon=True)
+            peer.start()
+            world = _join(0, folder)
+            times = [statistics.median(_send(world, size) for _ in range(_ROUNDS)) for size in _SIZES]
+            world.send(None, [1])
+            peer.join()
+            dist.destroy_process_group()
+        return cls(times)
 
     def seconds(self, size: int) -> float:
-        if size < FRAME:
-            return self.small
-        return self.medium + max(0, self.large - self.medium) * (size - _SIZES[1]) / (_SIZES[2] - _SIZES[1])
+        return float(np.interp(size, _SIZES, self.times))
 
 
-def measure() -> Sends:
-    with tempfile.TemporaryDirectory() as folder:
-        peer = multiprocessing.get_context("fork").Process(target=_listen, args=(folder,), daemon=True)
-        peer.start()
-        world, seconds = _join(0, folder), []
-        for size in _SIZES:
-            rounds = []
-            for _ in range(_ROUNDS):
-                time.sleep(0.005)  # a follower is waiting already when its step comes
-                start = time.thread_time()
-                world.send("x" * size, [1])
-                rounds.append(time.thread_time() - start)
-            seconds.append(sorted(rounds)[_ROUNDS // 2])
-        world.send(None, [1])
-        peer.join()
-        dist.destroy_process_group()
-    return Sends(*seconds)
+def _send(world: World, size: int) -> float:
+    time.sleep(0.002)  # a follower is waiting already when its step comes
+    start = time.thread_time()
+    world.send("x" * size, [1])
+    return time.thread_time() - start
 
 
 def _join(rank: int, folder: str) -> World:

@@ -30,7 +30,7 @@ class VirtualPipeline:
         self, plan: Plan, vocabulary: int, sends: Sends, scale: float = 1, times: StageTimes | None = None
     ) -> None:
         """Measured times count `scale` times. `times` replaces the planner's estimates of the stages' compute."""
-        self._scale, self._sends = scale, Sends(*(scale * seconds for seconds in sends))
+        self._scale, self._sends = scale, Sends([scale * seconds for seconds in sends.times])
         self._mapping = mapping = plan.mapping
         self._groups = mapping.tp_groups
         self._costs = stage_costs(mapping, plan.seats, plan.largest)
