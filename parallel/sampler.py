@@ -36,27 +36,24 @@ def choose_from(
     choices: list[Choice] = []
     for start in range(0, len(hidden), at_once):
         rows = slice(start, start + at_once)
-        choices += choose(head(hidden[rows], kernels), head.ids, head.vocabulary, wanted[rows], all_gather)
+        choices += choose(head(hidden[rows], kernels), head.ids, head.vocabulary, wanted[rows], kernels, all_gather)
     return choices
 
 
 def choose(
-    logits: Tensor, ids: range, vocabulary: int, wanted: Sequence[int | Draw], all_gather: AllGather
+    logits: Tensor, ids: range, vocabulary: int, wanted: Sequence[int | Draw], kernels: Kernels, all_gather: AllGather
 ) -> list[Choice]:
     """`logits` is [rows, len(ids)]. Every rank of the group gets the same answer."""
     draws = [Draw(given=w) if isinstance(w, int) else w for w in wanted]
-    index = _argmax(logits)
-    best = logits.gather(1, index[:, None])
-    shifted = logits - best
-    # Zero times the least logit adds nothing, unless that is not finite.
-    total = shifted.amin(-1).mul_(0) + shifted.exp_().sum(-1).log_() + best[:, 0]
-    merit = best[:, 0].double()
+    index, total = kernels.peaks(logits)
+    merit = logits.gather(1, index[:, None])[:, 0].double()
 
     rows = [row for row, draw in enumerate(draws) if draw.given is None and not _takes_the_largest(draw)]
     at_once = max(1, _MOST_DRAWN[logits.device.type] // vocabulary)
     for start in range(0, len(rows), at_once):
         some = rows[start : start + at_once]
-        merit[some], index[some] = _draw(logits[some], ids, vocabulary, [draws[row] for row in some], all_gather)
+        own = [draws[row] for row in some]
+        index[some], merit[some] = _draw(logits[some], ids, vocabulary, own, kernels, all_gather)
     if given := {row: draw.given for row, draw in enumerate(draws) if draw.given is not None}:
         merit[list(given)] = merit.new_tensor([0 if token in ids else -math.inf for token in given.values()])
         index[list(given)] = index.new_tensor([token - ids.start if token in ids else 0 for token in given.values()])
@@ -69,11 +66,6 @@ def choose(
         logprobs = values[winners] - totals
     likeliest = _likeliest(logits, ids, totals.tolist(), [min(draw.listed, vocabulary) for draw in draws], all_gather)
     return list(map(Choice, map(int, tokens[winners]), logprobs.tolist(), likeliest))
-
-
-def _argmax(x: Tensor) -> Tensor:
-    """On a CPU, NumPy's is vectorised and PyTorch's is not."""
-    return torch.from_numpy(x.numpy().argmax(-1)) if x.is_cpu else x.argmax(-1)
 
 
 def _takes_the_largest(draw: Draw) -> bool:
@@ -96,17 +88,22 @@ def _likeliest(
 
 
 def _draw(
-    logits: Tensor, ids: range, vocabulary: int, draws: list[Draw], all_gather: AllGather
+    logits: Tensor, ids: range, vocabulary: int, draws: list[Draw], kernels: Kernels, all_gather: AllGather
 ) -> tuple[Tensor, Tensor]:
-    """This rank's best noisy logit in each row, and where it is."""
+    """Where this rank's best noisy logit is in each row, and what it is."""
     scaled = logits.double()
     for row, draw in zip(scaled, draws, strict=True):
         _adjust(row, ids, draw)
-    if warm := [row for row, draw in enumerate(draws) if draw.temperature >= _GREEDY_BELOW]:
-        rows = slice(None) if len(warm) == len(draws) else warm
-        scaled[rows] = _with_noise(scaled[rows], ids, vocabulary, [draws[row] for row in warm], all_gather)
-    index = _argmax(scaled)
-    return scaled.gather(1, index[:, None])[:, 0], index
+    index, merit = scaled.new_empty(len(draws), dtype=torch.int64), scaled.new_empty(len(draws))
+    if cold := [row for row, draw in enumerate(draws) if draw.temperature < _GREEDY_BELOW]:
+        merit[cold], index[cold] = scaled[cold].max(-1)
+    if warm := [row for row in range(len(draws)) if row not in cold]:
+        scaled, draws = scaled[warm] if cold else scaled, [draws[row] for row in warm]
+        scaled /= scaled.new_tensor([draw.temperature for draw in draws])[:, None]
+        keys = torch.tensor([draw.key for draw in draws], device=scaled.device)
+        floors = scaled.new_tensor(_floors(scaled, vocabulary, draws, all_gather))
+        index[warm], merit[warm] = kernels.noisy_peaks(scaled, keys, floors, ids.start)
+    return index, merit
 
 
 def _adjust(row: Tensor, ids: range, draw: Draw) -> None:
@@ -128,34 +125,10 @@ def _adjust(row: Tensor, ids: range, draw: Draw) -> None:
         row.masked_fill_(torch.from_numpy(bits[ids.start :] == 0).to(row.device), -math.inf)
 
 
-def _with_noise(scaled: Tensor, ids: range, vocabulary: int, draws: list[Draw], all_gather: AllGather) -> Tensor:
-    scaled /= scaled.new_tensor([draw.temperature for draw in draws])[:, None]
-    keys = torch.tensor([draw.key for draw in draws], device=scaled.device)
-    if not any(0 < draw.top_k < vocabulary or draw.top_p < 1 or draw.min_p > 0 for draw in draws):
-        return scaled.add_(_gumbel(keys[:, None], torch.arange(ids.start, ids.stop, device=scaled.device)))
-    floors = scaled.new_tensor(_floors(scaled, vocabulary, draws, all_gather))
-    rows, columns = (scaled >= floors[:, None]).nonzero(as_tuple=True)
-    noisy = torch.full_like(scaled, -math.inf)
-    noisy[rows, columns] = scaled[rows, columns] + _gumbel(keys[rows], columns + ids.start)
-    return noisy
-
-
-def _gumbel(keys: Tensor, ids: Tensor) -> Tensor:
-    """SplitMix64 in int64, whose products wrap around; the masks make the shifts unsigned."""
-    x = (ids + 1) * _signed(0x9E3779B97F4A7C15) + keys
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        x ^= (x >> shift).bitwise_and_((1 << 64 - shift) - 1)
-        x *= _signed(multiplier)
-    uniform = x.bitwise_right_shift_(12).bitwise_and_((1 << 52) - 1).double().add_(0.5).mul_(2.0**-52)
-    return uniform.log_().neg_().log_().neg_()
-
-
-def _signed(value: int) -> int:
-    return value - (1 << 64)
-
-
 def _floors(scaled: Tensor, vocabulary: int, draws: list[Draw], all_gather: AllGather) -> list[float]:
     """The least scaled logit that passes each row's filters. Ranks share their largest, and more if need be."""
+    if not any(0 < draw.top_k < vocabulary or draw.top_p < 1 or draw.min_p > 0 for draw in draws):
+        return [-math.inf] * len(draws)
     totals = all_gather(scaled.logsumexp(-1)).logsumexp(0).cpu()
     count = max([_FIRST_CANDIDATES, *(draw.top_k for draw in draws if draw.top_k < vocabulary)])
     while True:

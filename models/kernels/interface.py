@@ -14,6 +14,7 @@ from torch import Tensor
 
 from models.batch import Batch
 from models.cache import CacheShape, LayerCache, Pages
+from models.kernels import logits as plain_logits
 from models.weights.packed import Packed
 
 
@@ -118,6 +119,17 @@ class Kernels(ABC):
         """[T, E] through each token's chosen feed-forwards -> [T, E]."""
         inner = self.swiglu(self.to_experts(x, gate, chosen, first), self.to_experts(x, up, chosen, first))
         return self.from_experts(inner, down, chosen, first, shares)
+
+    def peaks(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """[T, V] -> where each row's first largest is, and its log-sum-exp, which is finite only if all of it is."""
+        return plain_logits.peaks(logits)
+
+    def noisy_peaks(self, scaled: Tensor, keys: Tensor, floors: Tensor, first: int) -> tuple[Tensor, Tensor]:
+        """Float64 [T, V] -> where and what each row's largest is, of those that reach its floor, with noise added.
+
+        That is Gumbel noise from a hash of the row's key and the id, which starts at `first`.
+        """
+        return plain_logits.noisy_peaks(scaled, keys, floors, first)
 
     def begin(self, batch: Batch, rows: int | None = None) -> None:  # noqa: B027
         """Called before each pass. If only some of its `rows` are wanted, the model's end sees that many."""

@@ -1,6 +1,7 @@
 import math
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,12 +16,20 @@ from transformers import (
 )
 
 from launcher.engine.sequences import derive
+from models.kernels.cpu.kernels import CpuKernels
+from models.kernels.cpu.library import installed_library
+from models.kernels.reference.kernels import ReferenceKernels
 from models.weights.slices import Shard
 from parallel.sampler import choose
 from parallel.step import Draw, pack_mask
 
 
-def on_ranks(ranks, logits, wanted):
+@pytest.fixture(params=[lambda: CpuKernels(installed_library()), ReferenceKernels], ids=["cpu", "reference"])
+def on_ranks(request):
+    return partial(choose_on_threads, request.param)
+
+
+def choose_on_threads(make_kernels, ranks, logits, wanted):
     """`choose` on a vocabulary that is split among threads."""
     board, meeting, vocabulary = [None] * ranks, threading.Barrier(ranks, timeout=60), logits.shape[1]
 
@@ -33,7 +42,7 @@ def on_ranks(ranks, logits, wanted):
             return gathered
 
         ids = Shard(index, ranks).cut(vocabulary)
-        return choose(logits[:, ids.start : ids.stop], ids, vocabulary, wanted, all_gather)
+        return choose(logits[:, ids.start : ids.stop], ids, vocabulary, wanted, make_kernels(), all_gather)
 
     with ThreadPoolExecutor(ranks) as pool:
         first, *others = pool.map(one, range(ranks))
@@ -61,7 +70,7 @@ FILTERS = [
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
 @pytest.mark.parametrize("temperature", [0.7, 1.5])
-def test_draws_follow_the_distribution_that_transformers_gives(temperature, filters):
+def test_draws_follow_the_distribution_that_transformers_gives(on_ranks, temperature, filters):
     logits, count = torch.randn(1, 150, generator=torch.Generator().manual_seed(0)), 4000
     draws = [Draw(derive(n), temperature, **filters) for n in range(count)]
     tokens = torch.tensor([choice.token for choice in on_ranks(1, logits.expand(count, -1), draws)])
@@ -73,7 +82,7 @@ def test_draws_follow_the_distribution_that_transformers_gives(temperature, filt
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 7])
-def test_the_split_changes_no_choice(ranks):
+def test_the_split_changes_no_choice(on_ranks, ranks):
     logits = torch.randn(70, 2003, generator=torch.Generator().manual_seed(1))
     kinds = [*FILTERS, {"top_k": 10**9, "top_p": 0.999}]
     wanted = [Draw(derive(n), 1.0, **kinds[n % 7]) for n in range(63)] + [Draw()] * 3 + [0, 700, 1500, 2002]
@@ -85,14 +94,14 @@ def test_the_split_changes_no_choice(ranks):
     assert [choice.logprob for choice in split] == pytest.approx(expected, abs=1e-5)
 
 
-def test_greedy_ties_go_to_the_lowest_id():
+def test_greedy_ties_go_to_the_lowest_id(on_ranks):
     logits = torch.zeros(1, 90).index_fill(1, torch.tensor([40, 41, 80]), 1)
     assert on_ranks(1, logits, [Draw()])[0].token == on_ranks(3, logits, [Draw()])[0].token == 40
 
 
 @pytest.mark.parametrize("ranks", [1, 3])
 @pytest.mark.parametrize("way", [{}, {"temperature": 0.8}, {"temperature": 1.0, "top_k": 50, "top_p": 0.9}], ids=str)
-def test_penalties_biases_and_masks_act_like_logits_that_transformers_changed(ranks, way):
+def test_penalties_biases_and_masks_act_like_logits_that_transformers_changed(on_ranks, ranks, way):
     pick = np.random.default_rng(0)
     logits = torch.tensor(pick.normal(size=(40, 301)) - pick.uniform(0, 5, (40, 1)), dtype=torch.float32)
     draws, changed = [], []
@@ -114,7 +123,7 @@ def test_penalties_biases_and_masks_act_like_logits_that_transformers_changed(ra
 
 
 @pytest.mark.parametrize("ranks", [1, 7])
-def test_the_likeliest_tokens_are_listed_from_all_ranks(ranks):
+def test_the_likeliest_tokens_are_listed_from_all_ranks(on_ranks, ranks):
     logits = torch.randn(4, 50, generator=torch.Generator().manual_seed(2))
     draws = [Draw(listed=20), Draw(1, 2.0, listed=3), Draw(), Draw(listed=99, given=49)]
     for row, draw, choice in zip(logits, draws, on_ranks(ranks, logits, draws), strict=True):
@@ -124,7 +133,7 @@ def test_the_likeliest_tokens_are_listed_from_all_ranks(ranks):
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
-def test_one_logit_that_is_not_finite_spoils_its_row_and_no_other(bad):
+def test_one_logit_that_is_not_finite_spoils_its_row_and_no_other(on_ranks, bad):
     wanted = [Draw(), Draw(1, 1.0), Draw(1, 1.0, top_p=0.5, min_p=0.1, listed=2), Draw(biased=[1], biases=[9.0]), 3] * 2
     logits = torch.randn(10, 200, generator=torch.Generator().manual_seed(3))
     logits[:5, 150] = bad

@@ -124,6 +124,16 @@ class CpuKernels(Kernels):
         self._run("attention", out, q, keys, values, *layout, float(scale), group, offset, *key_scales, *value_scales)
         return out
 
+    def peaks(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        index, total = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits))
+        self._run("peaks", index, total, logits)
+        return index, total
+
+    def noisy_peaks(self, scaled: Tensor, keys: Tensor, floors: Tensor, first: int) -> tuple[Tensor, Tensor]:
+        index, best = torch.empty_like(keys), torch.empty_like(floors)
+        self._run("noisy_peaks", index, best, scaled, keys, floors, first)
+        return index, best
+
     def on_host(self, action: Callable[[], object]) -> None:
         if self._recording is None:
             action()

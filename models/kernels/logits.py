@@ -1,0 +1,33 @@
+"""The passes over whole rows of logits that sampling makes, in plain PyTorch. A back end may have its own."""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def peaks(logits: Tensor) -> tuple[Tensor, Tensor]:
+    best, index = logits.max(-1, keepdim=True)
+    shifted = logits - best
+    # Zero times the least logit adds nothing, unless that is not finite.
+    return index[:, 0], shifted.amin(-1).mul_(0) + shifted.exp_().sum(-1).log_() + best[:, 0]
+
+
+def noisy_peaks(scaled: Tensor, keys: Tensor, floors: Tensor, first: int) -> tuple[Tensor, Tensor]:
+    noisy = scaled + _gumbel(keys[:, None], torch.arange(first, first + scaled.shape[1], device=scaled.device))
+    best, index = noisy.masked_fill_(~(scaled >= floors[:, None]), -math.inf).max(-1)
+    return index, best
+
+
+def _gumbel(keys: Tensor, ids: Tensor) -> Tensor:
+    """SplitMix64 in int64, whose products wrap around; the masks make the shifts unsigned."""
+    x = (ids + 1) * _signed(0x9E3779B97F4A7C15) + keys
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= (x >> shift).bitwise_and_((1 << 64 - shift) - 1)
+        x *= _signed(multiplier)
+    uniform = x.bitwise_right_shift_(12).bitwise_and_((1 << 52) - 1).double().add_(0.5).mul_(2.0**-52)
+    return uniform.log_().neg_().log_().neg_()
+
+
+def _signed(value: int) -> int:
+    return value - (1 << 64)
