@@ -20,7 +20,7 @@ from parallel.watchdog.sentry import name
 
 # An idle rank waits for its next message for as long as it takes. The watchdog notices a rank that is lost.
 PATIENCE = timedelta(days=20)
-_FRAME = 4096  # bytes. Most messages fit in one, and so need no round for their length.
+_FRAME = 16384  # bytes. Most messages fit in one, and so need no round for their length.
 
 
 @contextmanager
