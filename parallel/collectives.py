@@ -17,9 +17,8 @@ from parallel.world import talking_to, wait
 
 log = logging.getLogger(__name__)
 
-_MOST_SENT_WHOLE = (
-    1 << 19
-)  # bytes from a host, in one round. Past that, a ring's many rounds of small parts are quicker.
+# Bytes from a host, in one round. Past that, a ring's many rounds of small parts are the quicker.
+_MOST_SENT_WHOLE = 1 << 19
 
 
 class Collectives:

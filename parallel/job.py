@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -48,8 +49,13 @@ class Job:
         return torch.int8 if self.cache_type == "int8" else floats
 
     def to_json(self) -> Any:
-        return TypeAdapter(Job).dump_python(self, mode="json")
+        return _adapter().dump_python(self, mode="json")
 
     @staticmethod
     def from_json(data: Any) -> "Job":
-        return TypeAdapter(Job).validate_python(data)
+        return _adapter().validate_python(data)
+
+
+@cache
+def _adapter() -> TypeAdapter[Job]:
+    return TypeAdapter(Job)

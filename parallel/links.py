@@ -1,4 +1,4 @@
-"""A rank's data paths: NCCL on CUDA, gloo on CPU. Messages have no tags, so only their order pairs them."""
+"""A rank's data paths: to the stages beside it, and within its own. Messages have no tags, so only their order pairs them."""
 
 import os
 from collections.abc import Callable, Sequence

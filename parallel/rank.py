@@ -36,7 +36,6 @@ class Rank:
         "record",
         "stop_recording",
         "figures",
-        "spans",
         "ceilings",
         "inspect",
         "release",
@@ -164,10 +163,6 @@ class Rank:
     def inspect(self, question: str, *arguments: Any) -> Any:
         assert self._inspector is not None
         return self._inspector.answer(question, *arguments)
-
-    def spans(self) -> list[tuple[float, float]]:
-        """The clock times between which it computed its latest steps."""
-        return list(self._stopwatch.spans)
 
     def ceilings(self) -> dict[str, Any]:
         with self._memory_for("measuring the device", "Lower engine.cache_tokens"):

@@ -9,13 +9,11 @@ from itertools import cycle
 import numpy as np
 import torch
 
-_SPANS_KEPT = 1024
 _PAUSES_KEPT = 4096  # between two marks
 
 
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
-        self.spans: deque[tuple[float, float]] = deque(maxlen=_SPANS_KEPT)  # the host's clock around the latest steps
         self._marks: deque[tuple[float, str]] = deque(maxlen=0)
         self._on_card = device.type == "cuda"
         self._events: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
@@ -28,15 +26,14 @@ class Stopwatch:
     @contextmanager
     def running(self) -> Iterator[None]:
         if self._on_card:
-            start, first = time.time(), _event()
+            first = _event()
             yield
             self._events.append((first, _event()))
-            self.spans.append((start, time.time()))
             self._add_finished()
         else:
             start = self._mark("compute")
             yield
-            self.spans.append((start, end := self._mark("wait")))
+            end = self._mark("wait")  # which takes the pauses off
             self._seconds += end - start
 
     @contextmanager

@@ -22,9 +22,8 @@ _MAPPED_AROUND = 2 << 20  # a fault can map this much of the page cache next to 
 class Loader:
     """On a CPU, weights are views of the mapped file, which ranks and later runs share through the page cache.
 
-    `resident` says that the rank's slice fits in memory. Only then are column
-    cuts copied, so that they are contiguous and the pages of other ranks' columns can be let go. With `private`, every
-    weight is copied, as it is to a card.
+    `resident` says that the rank's slice fits in memory. Only then are column cuts copied, so that they are contiguous
+    and the pages of other ranks' columns can be let go. With `private`, every weight is copied, as it is to a card.
     """
 
     def __init__(self, device: torch.device, resident: bool, private: bool = False) -> None:

@@ -35,7 +35,7 @@ class Link(_Spec):
     latency: Positive  # microseconds
 
 
-_GLOO, _PCIE, _ETHERNET = (Link(bandwidth=b, latency=us) for b, us in ((1, 500), (12, 15), (1.25, 100)))
+_MEMORY, _PCIE, _ETHERNET = (Link(bandwidth=b, latency=us) for b, us in ((5, 5), (12, 15), (1.25, 100)))
 
 
 class Card(_Spec):
@@ -132,7 +132,7 @@ class Cluster(_Spec):
                 room = Room(int(_USABLE * node.memory) // len(devices), process_bytes, free)
                 room = room.within(*budgets.of(len(seats), ranks))
                 if card is None:
-                    rest = f"{cores} core(s)", room, host, host, host.bandwidth, node.link or _GLOO
+                    rest = f"{cores} core(s)", room, host, host, host.bandwidth, node.link or _MEMORY
                 else:
                     device = Speed(1e9 * card.bandwidth, 1e12 * card.tflops)
                     rest = card.model, room, device, host, min(1e9 * card.pcie, host.bandwidth), node.link or _PCIE
