@@ -1,4 +1,4 @@
-"""A rank's data paths: to the stages beside it, and within its own. Messages have no tags, so only their order pairs them."""
+"""A rank's data paths, between stages and within one. Messages have no tags, so only their order pairs them."""
 
 import os
 from collections.abc import Callable, Sequence
