@@ -12,6 +12,7 @@ import traceback
 from dataclasses import replace
 from typing import Any, NoReturn
 
+from models.adapters.loading import read_adapter
 from models.errors import RankLost, UserError, is_out_of_memory, out_of_memory
 from models.families import family_of
 from models.weights.parts import read_model
@@ -126,4 +127,5 @@ class Follower:
         header = read_model(job.path, job.overrides) if files is None else files.header(job.overrides)
         family, place = family_of(header), self._world.place
         require_parts(family, job.mapping, place.rank, files)
-        self._rank = Rank(replace(job, path=header.path), family, place)
+        adapters = [read_adapter(path, family) for path in job.adapters]
+        self._rank = Rank(replace(job, path=header.path), family, place, adapters)

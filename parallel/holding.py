@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from models.adapters.loading import load_adapters
+from models.adapters.contents import Contents
+from models.adapters.loading import attach
 from models.families.base import Family
 from models.kernels.interface import Kernels, Need
 from models.kernels.select import select_kernels
@@ -22,7 +23,7 @@ from parallel.starting.place import Place
 
 
 class Holding:
-    def __init__(self, job: Job, family: Family, place: Place) -> None:
+    def __init__(self, job: Job, family: Family, place: Place, adapters: list[Contents]) -> None:
         """Load. This involves no other rank, so that any of them can fail here without holding up the rest."""
         self._job, self._rank, self.memory_for = job, place.rank, partial(memory.needed_for, job.device)
         self.device = hardware.bind(job.device, job.threads, place)
@@ -36,7 +37,8 @@ class Holding:
             if self.device.type == "cpu":
                 stack.enter_context(pinned(place, torch.get_num_threads()))
             self.stage.to(self.device).eval()  # for the user's operators, which may have tensors of their own
-            load_adapters(self.stage, family, job.adapters, self.device)
+            if adapters:
+                attach(self.stage, adapters, self.device)
             needs = self.stage.needs()
             self.kernels, self.fallbacks = select_kernels(job.kernels, self.device, self.dtype, self.cache_dtype, needs)
             private = not footprint.room.device_is_host

@@ -5,6 +5,7 @@ from collections import deque
 from itertools import chain
 from typing import Any
 
+from models.adapters.contents import Contents
 from models.errors import UserError
 from models.families.base import Family
 from parallel import hardware
@@ -36,12 +37,12 @@ class Pipeline:
         self._listeners = [listeners(job.mapping, 0, replica) for replica in range(job.mapping.dp_size)]
         self._codecs: list[StepCodec] = []  # one for each replica, while the followers listen for steps
 
-    def load(self, family: Family) -> int:
+    def load(self, family: Family, adapters: list[Contents]) -> int:
         """Gives the most cache pages that every rank has room for."""
 
         def load_own() -> None:
             require_parts(family, self._job.mapping, 0)
-            self._rank = Rank(self._job, family, self._world.place)
+            self._rank = Rank(self._job, family, self._world.place, adapters)
 
         self._warn_of_split_stages()
         self._world.ask(["load", self._job.to_json()], load_own)

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from models.adapters.contents import Contents
 from models.cache import PAGE
 from models.families.base import Family
 from models.kernels.interface import RecordingFailed
@@ -42,9 +43,9 @@ class Rank:
         "train",
     )
 
-    def __init__(self, job: Job, family: Family, place: Place) -> None:
+    def __init__(self, job: Job, family: Family, place: Place, adapters: list[Contents]) -> None:
         self.job, self.family, self.place, self.mapping = job, family, place, job.mapping
-        self.holding = held = Holding(job, family, place)
+        self.holding = held = Holding(job, family, place, adapters)
         self.device, self.stage, self.kernels = held.device, held.stage, held.kernels
         self.dtype, self.cache_dtype, self._memory_for = held.dtype, held.cache_dtype, held.memory_for
         self._stopwatch = Stopwatch(self.device)

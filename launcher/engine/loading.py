@@ -36,8 +36,6 @@ class Loaded:
         self.family, self.tokenizer = family, Tokenizer(header.metadata)
         if config.prompt is not None and config.chat_template:
             self.tokenizer.expect_chat()
-        if config.task == "serve":
-            self.tokenizer.expect_many()
         adapters = read_adapters(config.lora, family)
         self.adapters = adapters.by_name
 
@@ -58,7 +56,7 @@ class Loaded:
             self.plan, self.job = plan, plan.job()
             self.pipeline = Pipeline(world, self.job)
             stack.callback(self.pipeline.close)
-            most_pages = self.pipeline.load(family)
+            most_pages = self.pipeline.load(family, adapters.contents)
             adapters.contents.clear()  # or the plan would keep their files in memory
             self.pages, self.context, self.more_context = size_cache(config.engine, family.context, most_pages)
             self.pipeline.start(self.pages)

@@ -42,6 +42,7 @@ def run(config: Config) -> int:
         stack.enter_context(on_rank_lost(worker.close))
         metrics.watch(runtime.loop)
         worker.capacity = config.engine.max_seqs * runtime.mapping.dp_size + config.server.max_queue
+        runtime.tokenizer.expect_many()
         model = Model(runtime, config)
         # A step gives up the interpreter at each native call, and waits this long for it if another thread is busy.
         sys.setswitchinterval(0.0005)

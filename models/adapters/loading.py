@@ -89,11 +89,6 @@ def attach(stage: Stage, adapters: Sequence[Contents], device: torch.device) -> 
             )
 
 
-def load_adapters(stage: Stage, family: Family, paths: Sequence[Path], device: torch.device) -> None:
-    if paths:
-        attach(stage, [read_adapter(path, family) for path in paths], device)
-
-
 def adapter_bytes(stage: Stage) -> int:
     held = [weight for path in side_paths(stage) if path for weight in (path.first, path.second)]
     if stage.embedding is not None and stage.embedding.prompts is not None:
