@@ -1,7 +1,7 @@
 """Every rank but 0. A follower does what rank 0's messages say. Its own config is only compared with rank 0's.
 
 A message is [verb, argument]. "compare" opens a job. For each model come questions about its files, "survey" and
-"load", then any number of "step" and of "call", which names a method of `Rank`, then "stop".
+"load", then any number of "steps" (see relay.py) and of "call", which names a method of `Rank`, then "stop".
 """
 
 import faulthandler
@@ -22,7 +22,6 @@ from parallel.planner import survey
 from parallel.rank import Rank
 from parallel.relay import follow_steps
 from parallel.starting.own_files import OwnFiles, require_parts
-from parallel.step import Step
 from parallel.watchdog.guard import Guard
 from parallel.world import World
 
@@ -74,10 +73,6 @@ class Follower:
     def _obey(self, verb: str, argument: Any) -> None:
         world, rank = self._world, self._rank
         match verb:
-            case "step" if rank is not None:
-                choices = rank.run(Step.from_json(argument))
-                if world.place.rank == rank.mapping.reporter(rank.mapping.replica(world.place.rank)):
-                    rank.keep(world.post(choices, [0]))
             case "steps" if rank is not None:
                 follow_steps(world, rank)
             case "compare":
