@@ -18,7 +18,7 @@ from launcher import Engine
 from launcher.settings.training import Finetune
 from models.families import family_of
 from models.weights.parts import read_model
-from parallel.memory import peak_rss
+from parallel.machine.memory import peak_rss
 
 STEPS = 2  # the second has the optimizer's state too
 GROUP, PROMPT = 8, 16

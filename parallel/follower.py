@@ -16,14 +16,14 @@ from models.adapters.loading import read_adapter
 from models.errors import RankLost, UserError, is_out_of_memory, out_of_memory
 from models.families import family_of
 from models.weights.parts import read_model
-from parallel import hardware
 from parallel.job import Job
+from parallel.machine import hardware
+from parallel.messages.relay import follow_steps
+from parallel.messages.world import World
 from parallel.planner import survey
 from parallel.rank import Rank
-from parallel.relay import follow_steps
 from parallel.starting.own_files import OwnFiles, require_parts
 from parallel.watchdog.guard import Guard
-from parallel.world import World
 
 # For each job of the command line, its keys and values; or why there are none.
 Settings = list[dict[str, Any]] | str

@@ -13,9 +13,9 @@ from models.kernels.interface import Kernels, Need
 from models.kernels.select import select_kernels
 from models.offload.kernels import Offloading
 from models.offload.loading import load_weights
-from parallel import hardware, memory
-from parallel.cores import pinned
 from parallel.job import Job
+from parallel.machine import hardware, memory
+from parallel.machine.cores import pinned
 from parallel.planner.footprint import Footprint
 from parallel.planner.mappings import plan_stage
 from parallel.rehearsal import rehearse

@@ -10,8 +10,8 @@ from models.layers.base import AllReduce
 from models.runner import Runner
 from parallel.holding import Holding
 from parallel.job import Job
-from parallel.links import Links
-from parallel.stopwatch import Stopwatch
+from parallel.machine.stopwatch import Stopwatch
+from parallel.messages.links import Links
 from parallel.verify.judge import Comparison, Judge
 from parallel.verify.observe import Seen, observe, to_json
 

@@ -8,14 +8,14 @@ from typing import Any
 from models.adapters.contents import Contents
 from models.errors import UserError
 from models.families.base import Family
-from parallel import hardware
 from parallel.job import Job
+from parallel.machine import hardware
+from parallel.messages.relay import listeners
+from parallel.messages.world import World
 from parallel.planner import survey
 from parallel.rank import Rank
-from parallel.relay import listeners
 from parallel.starting.own_files import require_parts
 from parallel.step import Choice, Step, StepCodec
-from parallel.world import World
 
 log = logging.getLogger(__name__)
 

@@ -14,17 +14,17 @@ from models.families.base import Family
 from models.kernels.interface import RecordingFailed
 from models.runner import Runner
 from models.stage import side_paths
-from parallel import ceilings, hardware
 from parallel.holding import Holding
 from parallel.inspector import Inspector
 from parallel.job import Job
-from parallel.links import Links
+from parallel.machine import ceilings, hardware
+from parallel.machine.stopwatch import Stopwatch
+from parallel.messages.links import Links
+from parallel.messages.world import wait
 from parallel.sampler import choose_from
 from parallel.starting.place import Place
 from parallel.step import Choice, Step
-from parallel.stopwatch import Stopwatch
 from parallel.training.trainer import Trainer
-from parallel.world import wait
 
 
 class Rank:

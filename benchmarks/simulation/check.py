@@ -23,7 +23,7 @@ from launcher.engine.loop import Loop, schedulers_for
 from launcher.engine.runtime import Runtime
 from launcher.settings import Config, Limits, Sampling
 from parallel.planner.costs import StageCost, Work, stage_costs
-from parallel.request import MappingRequest
+from parallel.planner.request import MappingRequest
 from parallel.step import Step
 
 Requests = list[tuple[int, int]]  # the tokens of a prompt, and of its answer

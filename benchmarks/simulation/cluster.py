@@ -26,7 +26,7 @@ from models.families.base import Family
 from models.weights.parts import read_model
 from parallel.planner.cluster import Cluster, Link
 from parallel.planner.plans import Plan, Planner, ranked
-from parallel.request import MappingRequest, MemoryRequest
+from parallel.planner.request import MappingRequest, MemoryRequest
 
 MAPPINGS = ["1x2x8", "1x4x4", "1x8x2", "2x1x8", "16", "1x8x8", "1x16x4", "4x2x8", "8x1x8", "64"]
 _INFINIBAND = Link(bandwidth=50, latency=15)  # 400 Gb/s

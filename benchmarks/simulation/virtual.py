@@ -11,9 +11,9 @@ from typing import Any
 from sends import Sends
 
 from models.batch import Batch
+from parallel.messages.relay import listeners
 from parallel.planner.costs import Work, stage_costs
 from parallel.planner.plans import Plan
-from parallel.relay import listeners
 from parallel.step import Choice, Step, StepCodec
 
 StageTimes = Callable[[Work], list[float]]

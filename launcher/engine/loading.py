@@ -14,7 +14,8 @@ from models.errors import UserError
 from models.families import family_of
 from models.sources.locate import locate
 from models.weights.parts import read_model
-from parallel import hardware
+from parallel.machine import hardware
+from parallel.messages.world import World
 from parallel.pipeline import Pipeline, survey_ranks
 from parallel.planner.plans import Plan, Planner
 from parallel.planner.survey import cluster_of, process_bytes
@@ -22,7 +23,6 @@ from parallel.planner.words import offloading, overrides_for
 from parallel.starting.launch import expected_place, open_world
 from parallel.starting.model_files import model_header
 from parallel.starting.place import Place
-from parallel.world import World
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from launcher.settings.keys import key, one_of
 from launcher.settings.server import Server
 from launcher.settings.training import Finetune, Rollout
 from models.errors import UserError
-from parallel.request import MappingRequest, MemoryRequest
+from parallel.planner.request import MappingRequest, MemoryRequest
 
 DEFAULT_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 

@@ -1,1 +1,1 @@
-"""A module with a `run(config)` for each value of `task`, and what several of them share."""
+"""One module for each value of `task`."""

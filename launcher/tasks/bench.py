@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from launcher.engine.runtime import Runtime
 from launcher.rows.prompts import Prompt
+from launcher.runs.paths import Paths
+from launcher.runs.running import running
 from launcher.settings import Config, Sampling
-from launcher.tasks.paths import Paths
-from launcher.tasks.running import running
 from models.errors import UserError
 
 _PROMPT, _NEW, _TOGETHER = 2048, 128, 16  # tokens, tokens, sequences

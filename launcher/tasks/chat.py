@@ -11,9 +11,9 @@ from rich.console import Console
 from launcher.ending import held_interrupt
 from launcher.engine.runtime import Runtime
 from launcher.engine.sequences import Generation, derive
+from launcher.runs.paths import Paths
+from launcher.runs.running import running
 from launcher.settings import Config, Sampling
-from launcher.tasks.paths import Paths
-from launcher.tasks.running import running
 from launcher.text.answer import AnswerReader, Parts
 from launcher.text.dialect import Dialect, Message
 from models.errors import BadModelFile, UserError

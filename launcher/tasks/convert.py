@@ -1,5 +1,5 @@
+from launcher.runs.paths import Paths
 from launcher.settings import Config
-from launcher.tasks.paths import Paths
 from models.convert import DEFAULT_QUANT
 from models.convert.writer import convert
 from models.errors import UserError

@@ -4,10 +4,10 @@ from dataclasses import replace
 from launcher.engine.runtime import Runtime
 from launcher.engine.sequences import Sequence
 from launcher.rows.prompts import Prompt
+from launcher.runs.batch import Rows
+from launcher.runs.resume import run_rows
+from launcher.runs.running import running
 from launcher.settings import Config
-from launcher.tasks.batch import Rows
-from launcher.tasks.resume import run_rows
-from launcher.tasks.running import running
 
 
 def run(config: Config) -> int:

@@ -15,19 +15,19 @@ from launcher import sbatch
 from launcher.engine.adapters import read_adapters
 from launcher.engine.capacity import size_cache
 from launcher.engine.jobs import job_for
+from launcher.runs.paths import Paths
 from launcher.settings import Config, flatten, leaves
 from launcher.settings.presets import read_document
 from launcher.spelling import typed
-from launcher.tasks.paths import Paths
 from models.errors import UserError
 from models.families import family_of
 from models.sources.remote import header_of
-from parallel import hardware, memory
+from parallel.machine import hardware, memory
 from parallel.planner.cluster import Cluster
 from parallel.planner.plans import Plan, Planner
+from parallel.planner.request import MappingRequest
 from parallel.planner.survey import this_machine
 from parallel.planner.words import offloading, overrides_for, size
-from parallel.request import MappingRequest
 
 _MOST_LISTED = 16
 _ONLY_FOR_PLANNING = ("task", "cluster", "sbatch", "report", "mapping")

@@ -1,6 +1,6 @@
+from launcher.runs.batch import Rows
+from launcher.runs.resume import run_rows
 from launcher.settings import Config
-from launcher.tasks.batch import Rows
-from launcher.tasks.resume import run_rows
 
 
 def run(config: Config) -> int:

@@ -8,14 +8,14 @@ from contextlib import ExitStack, closing
 from launcher import preemption
 from launcher.ending import held_interrupt, on_signal
 from launcher.engine.loop import Loop
+from launcher.runs.paths import Paths
+from launcher.runs.running import running
 from launcher.server.app import Routes
 from launcher.server.listener import Listener
 from launcher.server.metrics import Metrics
 from launcher.server.model import Model
 from launcher.server.worker import Worker
 from launcher.settings import Config
-from launcher.tasks.paths import Paths
-from launcher.tasks.running import running
 from models.errors import RankLost
 from parallel.watchdog.alarm import on_rank_lost
 

@@ -1,8 +1,8 @@
 """Needs no weights and no ranks."""
 
 from launcher.rows.prompts import tokenized
+from launcher.runs.batch import Rows
 from launcher.settings import Config, flatten
-from launcher.tasks.batch import Rows
 from launcher.text.tokenizer import Tokenizer
 from models.sources.locate import locate
 from models.weights.parts import read_model

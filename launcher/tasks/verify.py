@@ -5,9 +5,9 @@ from itertools import groupby
 
 from launcher.engine.runtime import Runtime
 from launcher.rows.prompts import Prompt
+from launcher.runs.paths import Paths
+from launcher.runs.running import running
 from launcher.settings import Config
-from launcher.tasks.paths import Paths
-from launcher.tasks.running import running
 from models.errors import UserError
 from parallel.verify.judge import Comparison
 from parallel.verify.layers import compare_layers

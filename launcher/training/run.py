@@ -12,10 +12,10 @@ from launcher import preemption
 from launcher.engine.adapters import adapter_paths
 from launcher.rows.prompts import Prompt
 from launcher.rows.reader import Reader
+from launcher.runs.paths import Paths
+from launcher.runs.running import running
 from launcher.settings import Config, flatten
 from launcher.settings.training import Finetune
-from launcher.tasks.paths import Paths
-from launcher.tasks.running import running
 from launcher.training.folder import Folder
 from launcher.training.hybrid import Hybrid
 from models.disk import user_path

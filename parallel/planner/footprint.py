@@ -11,8 +11,8 @@ from models.cache import PAGE, pages_for
 from models.offload.placement import apply_rules
 from models.offload.residency import Item, Part, Residency
 from models.stage import Stage
-from parallel import hardware
 from parallel.job import Job
+from parallel.machine import hardware
 from parallel.planner.room import Room
 from parallel.planner.workspace import activation_bytes, logit_bytes
 

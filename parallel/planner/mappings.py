@@ -9,7 +9,7 @@ from models.errors import UserError
 from models.families.base import Family
 from models.stage import Stage, weight_bytes
 from parallel.mapping import Mapping
-from parallel.request import MappingRequest
+from parallel.planner.request import MappingRequest
 
 
 def plan_stage(family: Family, mapping: Mapping, rank: int) -> Stage:

@@ -21,8 +21,8 @@ from parallel.planner.cluster import Seat
 from parallel.planner.costs import Estimate, estimate
 from parallel.planner.footprint import Footprint
 from parallel.planner.mappings import plan_stage, possible_mappings
+from parallel.planner.request import MappingRequest, MemoryRequest
 from parallel.planner.room import Room
-from parallel.request import MappingRequest, MemoryRequest
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from parallel import hardware, memory
+from parallel.machine import hardware, memory
 from parallel.planner.cluster import Card, Cluster, Link, Node
 from parallel.starting.place import Place
 

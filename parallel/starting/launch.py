@@ -16,11 +16,11 @@ import torch.distributed as dist
 
 from models.errors import UserError
 from parallel.follower import follow
+from parallel.messages.world import World
 from parallel.starting.agent import END_S, Agent
 from parallel.starting.place import Place, given_place
 from parallel.watchdog.given import SAME_HOST_S, given_guard
 from parallel.watchdog.guard import Guard
-from parallel.world import World
 
 MOST_LOCAL_RANKS = 128
 _AGENT_S = 600  # to import torch, perhaps from a cold network disk

@@ -11,8 +11,8 @@ from models.weights.parts import read_model, read_parts
 from parallel.starting.place import given_place
 
 if TYPE_CHECKING:
+    from parallel.messages.world import World
     from parallel.starting.own_files import OwnFiles
-    from parallel.world import World
 
 
 def model_header(spec: str, overrides: dict[str, Any] | None = None) -> Header:

@@ -16,7 +16,7 @@ from models.kernels.interface import Kernels
 from models.layers.base import Pass
 from models.layers.block import Block
 from models.stage import Stage
-from parallel.links import Links
+from parallel.messages.links import Links
 from parallel.training.messages import Example
 
 

@@ -16,12 +16,12 @@ from torch import Tensor
 
 from models.kernels.interface import Kernels
 from models.stage import Stage
-from parallel.links import Links
-from parallel.stopwatch import Stopwatch
+from parallel.machine.stopwatch import Stopwatch
+from parallel.messages.links import Links
+from parallel.messages.world import wait
 from parallel.training.loss import Scored, score
 from parallel.training.messages import Example, Objective
 from parallel.training.passes import MicroBatch
-from parallel.world import wait
 
 
 def one_forward_one_backward(count: int, later_stages: int) -> Iterator[tuple[bool, int]]:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from models.adapters.contents import Factors
 from parallel.mapping import Mapping
+from parallel.messages.world import talking_to
 from parallel.training.messages import Pair, unflatten
-from parallel.world import talking_to
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 

@@ -18,8 +18,8 @@ from models.stage import side_paths, weights_of
 from models.weights.slices import Matrix
 from parallel.holding import Holding
 from parallel.job import Job
-from parallel.links import Links
-from parallel.stopwatch import Stopwatch
+from parallel.machine.stopwatch import Stopwatch
+from parallel.messages.links import Links
 from parallel.training import checkpoint
 from parallel.training.messages import Example, Objective, Pair, unflatten
 from parallel.training.schedule import Schedule

@@ -19,8 +19,8 @@ from models.runner import Runner
 from models.stage import Stage
 from parallel.holding import Holding
 from parallel.job import Job
-from parallel.links import Links
-from parallel.world import wait
+from parallel.messages.links import Links
+from parallel.messages.world import wait
 
 _HEAD_TOKENS = 4  # the last ones, whose logits are compared
 

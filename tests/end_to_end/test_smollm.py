@@ -12,7 +12,7 @@ from launcher.engine.runtime import Runtime
 from launcher.rows.prompts import Prompt
 from launcher.settings import Config, Limits, Sampling
 from models.sources.locate import locate_safetensors
-from parallel.request import MappingRequest
+from parallel.planner.request import MappingRequest
 from tests.running import run, torchrun
 
 QUESTION = "What is the capital of France?"

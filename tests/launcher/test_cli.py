@@ -136,7 +136,7 @@ def test_an_existing_file_is_kept_unless_told_otherwise(llama, key):
 @pytest.mark.parametrize("given", ["prompt=a", "input=in.jsonl"])
 def test_an_output_that_appears_while_the_model_loads_is_kept(llama, monkeypatch, given):
     write_rows(Path("in.jsonl"), [{"prompt": "a"}])
-    monkeypatch.setattr("launcher.tasks.running.Runtime", lambda c: Path("out").write_text("new") and Runtime(c))
+    monkeypatch.setattr("launcher.runs.running.Runtime", lambda c: Path("out").write_text("new") and Runtime(c))
     llama("task=score", given, "output=out").assert_refused("output=out", "Name another file")
     assert Path("out").read_text() == "new"
 

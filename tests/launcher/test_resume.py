@@ -173,7 +173,7 @@ def test_a_finished_output_is_left_alone_and_keeps_its_status(batch, cut_short, 
     cut_short(3)
     assert batch().status == 1
     before = OUT.read_bytes()
-    monkeypatch.delattr("launcher.tasks.running.Runtime")
+    monkeypatch.delattr("launcher.runs.running.Runtime")
     done = batch()
     assert (done.status, OUT.read_bytes()) == (1, before) and "already has every row" in done.err
 

@@ -52,7 +52,7 @@ def test_what_verify_refuses(verify):
 
 
 def test_a_long_trace_keeps_its_end_and_replaces_only_a_trace(ggufrun, zoo, monkeypatch):
-    monkeypatch.setattr("launcher.tasks.trace.MOST_SPANS", 6)
+    monkeypatch.setattr("launcher.runs.trace.MOST_SPANS", 6)
     arguments = [f"model={zoo.get('llama').path}", "threads=1", "prompt=a", "sampling.max_tokens=9", "trace=t.json"]
     for _ in range(2):
         assert "last 6 spans" in ggufrun(*arguments, "sampling.ignore_eos=true").err

@@ -14,8 +14,8 @@ from models.errors import RankLost
 from models.kernels.cpu import board
 from models.kernels.cpu.kernels import CpuKernels
 from models.kernels.cpu.library import installed_library
-from parallel.collectives import CpuCollectives
-from parallel.stopwatch import Stopwatch
+from parallel.machine.stopwatch import Stopwatch
+from parallel.messages.collectives import CpuCollectives
 
 FOLDER = Path(sys.argv[1])
 SIZES = [0, 1, 4097, 3 * 65536 + 5]

@@ -13,10 +13,10 @@ from models.kernels.graphs import LADDER, Graphs
 from models.kernels.interface import RecordingFailed
 from models.kernels.reference.kernels import ReferenceKernels
 from models.weights.packed import Packed
-from parallel import hardware, memory
+from parallel.machine import hardware, memory
+from parallel.messages.world import talking_to
 from parallel.rehearsal import rehearse
 from parallel.starting.place import Place
-from parallel.world import talking_to
 from tests.zoo import NEW_TOKENS, PROMPT, TEXT
 
 ROWS = [{"prompt_ids": PROMPT}, *({"prompt_ids": TEXT[n : 2 * n]} for n in (3, 9, 20, 40))]

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from parallel.cores import cores_of, cpu_quotas, pinned, share_of
+from parallel.machine.cores import cores_of, cpu_quotas, pinned, share_of
 from parallel.starting.place import Place
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from models.errors import is_out_of_memory
-from parallel.memory import cgroup_limits
+from parallel.machine.memory import cgroup_limits
 
 
 @pytest.mark.parametrize(

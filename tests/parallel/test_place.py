@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from parallel import hardware
+from parallel.machine import hardware
 from parallel.starting.place import Place, given_meeting, given_place
 
 STEP = {

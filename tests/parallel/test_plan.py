@@ -13,7 +13,7 @@ from models.weights.parts import read_model
 from models.weights.slices import Shard
 from parallel.mapping import Mapping
 from parallel.planner.mappings import balance, plan_stage, possible_mappings
-from parallel.request import MappingRequest
+from parallel.planner.request import MappingRequest
 from tests import tiny
 from tests.editing import Editable
 

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import torch
 
-from parallel import stopwatch
+from parallel.machine import stopwatch
 
 
 def test_a_cards_spans_are_when_it_ran_them_and_not_when_they_were_queued(monkeypatch):

@@ -110,7 +110,7 @@ def wide(tmp_path_factory):
 
 def test_a_device_with_room_for_half_the_model_needs_no_flags(wide, reluctant, monkeypatch):
     half = wide.path.stat().st_size // 2
-    monkeypatch.setattr("parallel.memory.free_on", lambda device: half)
+    monkeypatch.setattr("parallel.machine.memory.free_on", lambda device: half)
     with Engine(wide.path, **SETTINGS) as engine:
         assert_right(engine, wide)
         [rank] = engine.report()["ranks"]
@@ -119,7 +119,7 @@ def test_a_device_with_room_for_half_the_model_needs_no_flags(wide, reluctant, m
 
 @pytest.mark.parametrize("key", ["weights", "device"])
 def test_a_refusal_names_the_smallest_budget_that_works(zoo, reluctant, monkeypatch, key):
-    monkeypatch.setattr("parallel.memory.free_on", lambda device: 1 << 30)
+    monkeypatch.setattr("parallel.machine.memory.free_on", lambda device: 1 << 30)
     specimen = zoo.get("llama")
     with pytest.raises(UserError, match=f"memory.{key}") as refusal:
         Engine(specimen.path, memory={key: "1KiB"}, **SETTINGS)

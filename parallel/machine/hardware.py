@@ -5,7 +5,7 @@ import gc
 import torch
 
 from models.errors import UserError
-from parallel.cores import default_threads
+from parallel.machine.cores import default_threads
 from parallel.starting.place import Place
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from launcher.tasks.paths import TRACE_START, Paths
+from launcher.runs.paths import TRACE_START, Paths
 from parallel.mapping import Mapping
 from parallel.pipeline import Pipeline
 

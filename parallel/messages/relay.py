@@ -5,9 +5,9 @@ takes the way of the hidden states, just ahead of them. A null sends the ranks b
 """
 
 from parallel.mapping import Mapping
+from parallel.messages.world import World
 from parallel.rank import Rank
 from parallel.step import StepCodec
-from parallel.world import World
 
 _BRANCHES = 3
 

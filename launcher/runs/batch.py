@@ -8,8 +8,8 @@ from tqdm import tqdm
 from launcher.rows.output import Output
 from launcher.rows.prompts import Prompt
 from launcher.rows.reader import Reader
+from launcher.runs.paths import Paths
 from launcher.settings import Config
-from launcher.tasks.paths import Paths
 from models.errors import UserError
 
 T = TypeVar("T")

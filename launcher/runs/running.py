@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from launcher.engine.runtime import Runtime
+from launcher.runs.paths import Paths
+from launcher.runs.trace import tracing
 from launcher.settings import Config
-from launcher.tasks.paths import Paths
-from launcher.tasks.trace import tracing
 
 log = logging.getLogger(__name__)
 

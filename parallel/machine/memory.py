@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from models.errors import UserError, is_out_of_memory
-from parallel.cgroups import control_groups
+from parallel.machine.cgroups import control_groups
 from parallel.starting.place import Place
 
 _CARD_MARGIN, _LEAST_MARGIN = 0.04, 0.01  # of a card, for graphs, fragmentation, and kernels that load later

@@ -15,9 +15,9 @@ from launcher.engine.runtime import Runtime
 from launcher.engine.sequences import Sequence
 from launcher.rows.prompts import Prompt
 from launcher.rows.resumable import Resumable
+from launcher.runs.batch import Rows
+from launcher.runs.running import running
 from launcher.settings import Config, flatten
-from launcher.tasks.batch import Rows
-from launcher.tasks.running import running
 from models.adapters.loading import adapter_files
 from parallel.starting.model_files import model_fingerprint
 

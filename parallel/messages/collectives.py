@@ -12,8 +12,8 @@ from torch import Tensor
 
 from models.kernels.cpu.board import Board, board_file, make_board
 from models.kernels.cpu.library import NotBuiltError, installed_library
-from parallel.stopwatch import Stopwatch
-from parallel.world import talking_to, wait
+from parallel.machine.stopwatch import Stopwatch
+from parallel.messages.world import talking_to, wait
 
 log = logging.getLogger(__name__)
 

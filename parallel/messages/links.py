@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from parallel.collectives import Collectives, CpuCollectives
+from parallel.machine.stopwatch import Stopwatch
 from parallel.mapping import Mapping
+from parallel.messages.collectives import Collectives, CpuCollectives
+from parallel.messages.world import PATIENCE, talking_to, wait
 from parallel.starting.place import Place
-from parallel.stopwatch import Stopwatch
-from parallel.world import PATIENCE, talking_to, wait
 
 
 class Links:

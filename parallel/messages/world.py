@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from models.errors import RankLost, UserError
-from parallel.cores import allowed_cpus
+from parallel.machine.cores import allowed_cpus
 from parallel.starting.network import choose_interface
 from parallel.starting.place import Place
 from parallel.watchdog.guard import Guard

@@ -1,0 +1,1 @@
+"""How ranks talk: control messages, steps, hidden states and collectives."""
