@@ -2,14 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from models.batch import Batch, Chunk
 from models.cache import LayerCache
-from models.kernels.interface import Kernels
+from models.kernels.interface import Kernels, Result
 from models.layers.base import AllReduce
+from models.layers.vocabulary import Logits
 from models.stage import Stage
 
 _LONGEST_SHARED = 1 << 13  # pages
@@ -23,8 +25,11 @@ class Runner:
     ) -> None:
         self._forward = partial(stage, cache=cache, kernels=kernels, all_reduce=all_reduce)
         self._kernels, self._sizes = kernels, sizes
-        self._recordings: dict[int, Callable[[], Tensor]] = {}
+        self._recordings: dict[tuple[str, int], Callable[[], Any]] = {}
         pages, self._device, most = len(cache[0].keys), cache[0].keys.device, max(sizes, default=0)
+        # A graph that is made ahead would keep the logits' memory, which the cache has a better use for.
+        self._head = None if kernels.records_ahead else stage.head
+        self._most_through_head = 0 if self._head is None else self._head.rows_at_once(self._device)
         self._padding = Chunk([0], 0, [pages - 1])
         # Rows may share pages, and each lists all of its own. A step that lists even more is not replayed.
         self._most_listed = pages + most * min(pages, _LONGEST_SHARED)
@@ -35,17 +40,19 @@ class Runner:
         self._hidden = torch.zeros(most, stage.width, device=self._device)
 
     def __call__(self, chunks: list[Chunk], hidden: Tensor | None, rows: list[int] | None) -> Tensor:
-        count = len(chunks)
-        size = next((size for size in self._sizes if size >= count), None)
-        listed = sum(len(chunk.pages) for chunk in chunks)
-        if size is None or listed > self._most_listed or any(len(chunk.tokens) > 1 for chunk in chunks):
+        if (size := self._recorded_size(chunks)) is None:
             return self._forward(hidden, Batch.of(chunks, self._device), rows=rows)
-        self._fill(chunks, size)
-        if hidden is not None:
-            self._hidden[:count] = hidden
-        out = self._recording(size)()[:count]
+        self._fill(chunks, size, hidden)
+        out = self._recording(self._step, size)()[: len(chunks)]
         # Either way a copy, because the next replay overwrites `out` while this may still be on its way.
-        return out.clone() if rows is None or len(rows) == count else out[rows]
+        return out.clone() if rows is None or len(rows) == len(chunks) else out[rows]
+
+    def through_head(self, chunks: list[Chunk], hidden: Tensor | None) -> Logits | None:
+        """Every token's logits, valid until the next step, if one recording can give them."""
+        if len(chunks) > self._most_through_head or (size := self._recorded_size(chunks)) != len(chunks):
+            return None
+        self._fill(chunks, size, hidden)
+        return self._recording(self._step_and_head, size)()
 
     def record_ahead(self) -> None:
         """Every rank of the stage must call this together, because each size runs once, all-reduces included.
@@ -55,22 +62,33 @@ class Runner:
         """
         for size in self._sizes:
             self._fill([], size)
-            self._step(size)()
+            self._step(size)
         for size in reversed(self._sizes):  # the smaller ones then fit in the memory of the larger
-            self._recording(size)
+            self._recording(self._step, size)
 
     def stop_recording(self) -> None:
         self._sizes = ()
         self._recordings.clear()
 
-    def _fill(self, chunks: list[Chunk], size: int) -> None:
+    def _recorded_size(self, chunks: list[Chunk]) -> int | None:
+        if any(len(chunk.tokens) > 1 for chunk in chunks) or sum(len(c.pages) for c in chunks) > self._most_listed:
+            return None
+        return next((size for size in self._sizes if size >= len(chunks)), None)
+
+    def _fill(self, chunks: list[Chunk], size: int, hidden: Tensor | None = None) -> None:
         buffer = Batch.of(chunks + [self._padding] * (size - len(chunks))).buffer
         self._batch[: len(buffer)].copy_(buffer, non_blocking=True)
+        if hidden is not None:
+            self._hidden[: len(chunks)] = hidden
 
-    def _step(self, size: int) -> Callable[[], Tensor]:
-        return partial(self._forward, self._hidden[:size], Batch(self._batch, size, size))
+    def _step(self, size: int) -> Tensor:
+        return self._forward(self._hidden[:size], Batch(self._batch, size, size))
 
-    def _recording(self, size: int) -> Callable[[], Tensor]:
-        if size not in self._recordings:
-            self._recordings[size] = self._kernels.record(self._step(size))
-        return self._recordings[size]
+    def _step_and_head(self, size: int) -> Logits:
+        assert self._head is not None
+        return self._head.logits(self._step(size), self._kernels)
+
+    def _recording(self, step: Callable[[int], Result], size: int) -> Callable[[], Result]:
+        if (step.__name__, size) not in self._recordings:
+            self._recordings[step.__name__, size] = self._kernels.record(partial(step, size))
+        return self._recordings[step.__name__, size]

@@ -21,7 +21,7 @@ from parallel.machine import ceilings, hardware
 from parallel.machine.stopwatch import Stopwatch
 from parallel.messages.links import Links
 from parallel.messages.world import wait
-from parallel.sampler import choose_from
+from parallel.sampler import choose, choose_from
 from parallel.starting.place import Place
 from parallel.step import Choice, Step
 from parallel.training.trainer import Trainer
@@ -134,15 +134,19 @@ class Rank:
             hidden = None if links.previous is None else links.receive(step.n_tokens, self.stage.width)
             with self._stopwatch.running():
                 if self.stage.head is not None:
-                    return self._choose(runner(step.chunks, hidden, step.rows), step, links)
+                    return self._choose(step, hidden, runner, links)
                 hidden = runner(step.chunks, hidden, None)
         self.keep([links.post(hidden)])
         return None
 
-    def _choose(self, hidden: Tensor, step: Step, links: Links) -> list[Choice]:
+    def _choose(self, step: Step, hidden: Tensor | None, runner: Runner, links: Links) -> list[Choice]:
         head = self.stage.head
         assert head is not None
-        if not (self.stage.selection.in_use and any(side_paths(head))):
+        adapted = self.stage.selection.in_use and any(side_paths(head))
+        if not adapted and len(step.rows) == len(step.chunks) and (logits := runner.through_head(step.chunks, hidden)):
+            return choose(logits, head.ids, head.vocabulary, step.wanted, self.kernels, links.all_gather)
+        hidden = runner(step.chunks, hidden, step.rows)
+        if not adapted:
             return choose_from(hidden, head, self.kernels, step.wanted, links.all_gather)
         # The head's side path takes one adapter at a time.
         of_token = [chunk.adapter for chunk in step.chunks for _ in chunk.tokens]

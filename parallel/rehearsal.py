@@ -8,7 +8,7 @@ from models.kernels.interface import Kernels
 from models.runner import Runner
 from models.stage import Stage
 from parallel.job import Job
-from parallel.sampler import choose_from, rows_at_once
+from parallel.sampler import choose_from
 from parallel.step import Draw
 
 _LONGEST_CONTEXT = 1 << 18  # past it, attention's memory may grow a little more; its time would be minutes
@@ -33,6 +33,6 @@ def rehearse(job: Job, stage: Stage, kernels: Kernels, cache_dtype: torch.dtype,
         [Chunk([0] * tokens, context - tokens, table)], torch.zeros(tokens, stage.width, device=device), None
     )
     if stage.head is not None:
-        hidden = hidden[: rows_at_once(stage.head, device)]
+        hidden = hidden[: stage.head.rows_at_once(device)]
         draws = [_HEAVIEST_DRAW] * len(hidden)
         choose_from(hidden, stage.head, kernels, draws, lambda x: x.expand(job.mapping.tp_size, *x.shape))

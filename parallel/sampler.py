@@ -5,6 +5,7 @@ those are compared. The noise is a hash of the draw's key and the token id: no l
 """
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -13,63 +14,76 @@ from torch import Tensor
 from torch.nn import functional
 
 from models.kernels.interface import Kernels
-from models.layers.vocabulary import Head
+from models.layers.vocabulary import Head, Logits
 from parallel.step import Choice, Draw, unpack_mask
 
 AllGather = Callable[[Tensor], Tensor]  # [...] -> [ranks, ...]
 
 _GREEDY_BELOW = 1e-6  # dividing by a temperature this small changes nothing, until it overflows
 _FIRST_CANDIDATES = 64
-# Values at a time. Scoring a long chunk would otherwise take more memory than a small model's weights.
-_MOST_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 25}
-_MOST_DRAWN = {"cpu": 1 << 18, "cuda": 1 << 23}  # noise takes about 80 bytes a value while it is made
-
-
-def rows_at_once(head: Head, device: torch.device) -> int:
-    return max(1, _MOST_LOGITS[device.type] // head.vocabulary)
+_MOST_DRAWN = {"cpu": 1 << 18, "cuda": 1 << 23}  # values at a time; each takes 80 bytes while noise is made
 
 
 def choose_from(
     hidden: Tensor, head: Head, kernels: Kernels, wanted: Sequence[int | Draw], all_gather: AllGather
 ) -> list[Choice]:
-    at_once = rows_at_once(head, hidden.device)
+    at_once = head.rows_at_once(hidden.device)
     choices: list[Choice] = []
     for start in range(0, len(hidden), at_once):
         rows = slice(start, start + at_once)
-        choices += choose(head(hidden[rows], kernels), head.ids, head.vocabulary, wanted[rows], kernels, all_gather)
+        choices += choose(
+            head.logits(hidden[rows], kernels), head.ids, head.vocabulary, wanted[rows], kernels, all_gather
+        )
     return choices
 
 
 def choose(
-    logits: Tensor, ids: range, vocabulary: int, wanted: Sequence[int | Draw], kernels: Kernels, all_gather: AllGather
+    logits: Logits, ids: range, vocabulary: int, wanted: Sequence[int | Draw], kernels: Kernels, all_gather: AllGather
 ) -> list[Choice]:
-    """`logits` is [rows, len(ids)]. Every rank of the group gets the same answer."""
+    """Every rank of the group gets the same answer."""
     draws = [Draw(given=w) if isinstance(w, int) else w for w in wanted]
-    index, total = kernels.peaks(logits)
-    merit = logits.gather(1, index[:, None])[:, 0].double()
+    own = (
+        logits.peaks
+        if all(map(_takes_the_largest, draws))
+        else _offers(logits, ids, vocabulary, draws, kernels, all_gather)
+    )
+    totals, tokens, values = _winners(all_gather(own).cpu().numpy())
+    likeliest = _likeliest(logits.values, ids, totals, [min(draw.listed, vocabulary) for draw in draws], all_gather)
+    return list(map(Choice, map(int, tokens), map(operator.sub, values, totals), likeliest))
 
+
+def _offers(
+    logits: Logits, ids: range, vocabulary: int, draws: list[Draw], kernels: Kernels, all_gather: AllGather
+) -> Tensor:
+    """Like the peaks, but with the token that this rank would choose, and with its merit as one more column."""
+    values, (total, token, merit) = logits.values, logits.peaks.T.clone()
+    index = token.long() - ids.start
     rows = [row for row, draw in enumerate(draws) if draw.given is None and not _takes_the_largest(draw)]
-    at_once = max(1, _MOST_DRAWN[logits.device.type] // vocabulary)
+    at_once = max(1, _MOST_DRAWN[values.device.type] // vocabulary)
     for start in range(0, len(rows), at_once):
         some = rows[start : start + at_once]
         own = [draws[row] for row in some]
-        index[some], merit[some] = _draw(logits[some], ids, vocabulary, own, kernels, all_gather)
+        index[some], merit[some] = _draw(values[some], ids, vocabulary, own, kernels, all_gather)
     if given := {row: draw.given for row, draw in enumerate(draws) if draw.given is not None}:
         merit[list(given)] = merit.new_tensor([0 if token in ids else -math.inf for token in given.values()])
         index[list(given)] = index.new_tensor([token - ids.start if token in ids else 0 for token in given.values()])
+    return torch.stack([total, (index + ids.start).double(), values.gather(1, index[:, None])[:, 0].double(), merit], 1)
 
-    columns = (merit, (index + ids.start).double(), logits.gather(1, index[:, None])[:, 0].double(), total.double())
-    merits, tokens, values, totals = all_gather(torch.stack(columns)).cpu().numpy().transpose(1, 0, 2)
-    winners = merits.argmax(0), np.arange(len(draws))  # ties go to the first rank, and so to the lowest id
-    with np.errstate(invalid="ignore"):
-        totals = np.logaddexp.reduce(totals)
-        logprobs = values[winners] - totals
-    likeliest = _likeliest(logits, ids, totals.tolist(), [min(draw.listed, vocabulary) for draw in draws], all_gather)
-    return list(map(Choice, map(int, tokens[winners]), logprobs.tolist(), likeliest))
+
+def _winners(offers: np.ndarray) -> list[list[float]]:
+    """[ranks, rows, columns] -> each row's whole log-sum-exp, and the id and logit with the greatest last column."""
+    best = offers[0]
+    if len(offers) > 1:  # ties go to the first rank, and so to the lowest id
+        best = offers[offers[:, :, -1].argmax(0), np.arange(len(best))]
+        with np.errstate(invalid="ignore"):
+            best[:, 0] = np.logaddexp.reduce(offers[:, :, 0])
+    return best.T.tolist()[:3]
 
 
 def _takes_the_largest(draw: Draw) -> bool:
-    return draw.temperature < _GREEDY_BELOW and not (draw.repeated or draw.biased or draw.allowed)
+    return (
+        draw.given is None and draw.temperature < _GREEDY_BELOW and not (draw.repeated or draw.biased or draw.allowed)
+    )
 
 
 def _likeliest(

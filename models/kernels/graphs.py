@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from models.kernels.interface import RecordingFailed
+from models.kernels.interface import RecordingFailed, Result
 
 LADDER = (1, 2, 4, *range(8, 65, 8), *range(96, 257, 32))
 
@@ -22,7 +22,7 @@ class Graphs:
         self._capture = ExitStack()
         self._segments: list[Callable[[], object]] = []  # of the step being captured: graphs, and the work between
 
-    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def capture(self, step: Callable[[], Result]) -> Callable[[], Result]:
         segments = self._segments
         try:
             # The first context puts the stream back, which a capture that fails does not.

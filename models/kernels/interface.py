@@ -8,7 +8,9 @@ only through these operations and views, which is what lets a back end record a 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
+import torch
 from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
@@ -16,6 +18,8 @@ from models.batch import Batch
 from models.cache import CacheShape, LayerCache, Pages
 from models.kernels import logits as plain_logits
 from models.weights.packed import Packed
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -120,9 +124,24 @@ class Kernels(ABC):
         inner = self.swiglu(self.to_experts(x, gate, chosen, first), self.to_experts(x, up, chosen, first))
         return self.from_experts(inner, down, chosen, first, shares)
 
-    def peaks(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """[T, V] -> where each row's first largest is, and its log-sum-exp, which is finite only if all of it is."""
-        return plain_logits.peaks(logits)
+    def angles(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> tuple[Tensor, Tensor]:
+        """[T] and [n] -> scaled cosines and sines, [T, n]. Far into a context the angle needs float64."""
+        cos, sin = torch.empty(2, len(positions), len(frequencies), device=positions.device)
+
+        def fill() -> None:
+            angles = positions[:, None] * frequencies
+            cos.copy_(angles.cos() * magnitude)
+            sin.copy_(angles.sin() * magnitude)
+
+        self.on_host(fill)
+        return cos, sin
+
+    def peaks(self, logits: Tensor, first: int) -> Tensor:
+        """[T, V] -> float64 [T, 3]: a row's log-sum-exp, then the id and the value of its first largest logit.
+
+        Ids start at `first`. The log-sum-exp is finite only if the whole row is.
+        """
+        return plain_logits.peaks(logits, first)
 
     def noisy_peaks(self, scaled: Tensor, keys: Tensor, floors: Tensor, first: int) -> tuple[Tensor, Tensor]:
         """Float64 [T, V] -> where and what each row's largest is, of those that reach its floor, with noise added.
@@ -142,7 +161,7 @@ class Kernels(ABC):
         """Work that reads values on the host. A recording is cut around it, where a CUDA graph holds `on_host` work."""
         return compute()
 
-    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(self, step: Callable[[], Result]) -> Callable[[], Result]:
         """Return a cheaper way to run `step` again and again, without running it now.
 
         `step` must read its inputs from buffers that stay in place, and must not branch on their contents.

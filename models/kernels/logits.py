@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 
-def peaks(logits: Tensor) -> tuple[Tensor, Tensor]:
+def peaks(logits: Tensor, first: int) -> Tensor:
     best, index = logits.max(-1, keepdim=True)
     shifted = logits - best
     # Zero times the least logit adds nothing, unless that is not finite.
-    return index[:, 0], shifted.amin(-1).mul_(0) + shifted.exp_().sum(-1).log_() + best[:, 0]
+    total = shifted.amin(-1).mul_(0) + shifted.exp_().sum(-1).log_() + best[:, 0]
+    return torch.stack([column.double() for column in (total, index[:, 0] + first, best[:, 0])], 1)
 
 
 def noisy_peaks(scaled: Tensor, keys: Tensor, floors: Tensor, first: int) -> tuple[Tensor, Tensor]:

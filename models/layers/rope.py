@@ -78,13 +78,4 @@ class Rope(Layer):
         if self._frequencies is None:  # once, because a CUDA graph cannot hold a copy from the host
             plain = self.settings.frequencies().to(positions.device)
             self._frequencies = plain if self.divisors is None else plain / self.divisors.values
-        frequencies = self._frequencies
-        cos, sin = torch.empty(2, len(positions), len(frequencies), device=positions.device)
-
-        def fill() -> None:
-            angles = positions[:, None] * frequencies  # float64: far into a context, float32 loses the angle
-            cos.copy_(angles.cos() * self.magnitude)
-            sin.copy_(angles.sin() * self.magnitude)
-
-        kernels.on_host(fill)
-        return Rotation(cos, sin, self.pairs)
+        return Rotation(*kernels.angles(positions, self._frequencies, self.magnitude), self.pairs)

@@ -1,5 +1,8 @@
 """The two ends of the model, both split by vocabulary."""
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
 from models.adapters.side_path import Floats, SidePath, Target
@@ -8,6 +11,14 @@ from models.layers.base import Layer, Pass
 from models.layers.linear import Linear
 from models.layers.norm import Norm
 from models.weights.slices import Catalog, Matrix
+
+# Values at a time. Scoring a long chunk would otherwise take more memory than a small model's weights.
+_MOST_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 25}
+
+
+class Logits(NamedTuple):
+    values: Tensor  # [rows, this rank's ids]
+    peaks: Tensor  # as `Kernels.peaks` gives them
 
 
 class Embedding(Layer):
@@ -46,4 +57,12 @@ class Head(Layer):
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
         """The logits of `ids`."""
         logits = self.output(self.norm(x, kernels), kernels)
-        return logits if self.scale == 1 else logits.mul_(self.scale)
+        if self.scale != 1:
+            kernels.on_host(lambda: logits.mul_(self.scale))
+        return logits
+
+    def logits(self, x: Tensor, kernels: Kernels) -> Logits:
+        return Logits(values := self(x, kernels), kernels.peaks(values, self.ids.start))
+
+    def rows_at_once(self, device: torch.device) -> int:
+        return max(1, _MOST_LOGITS[device.type] // self.vocabulary)

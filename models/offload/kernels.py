@@ -27,7 +27,7 @@ def _unchanged(name: str) -> Any:
 class Offloading(Kernels):
     route, norm, swiglu, add, concat = map(_unchanged, ("route", "norm", "swiglu", "add", "concat"))
     rope, store, attention = map(_unchanged, ("rope", "store", "attention"))
-    peaks, noisy_peaks = map(_unchanged, ("peaks", "noisy_peaks"))
+    angles, peaks, noisy_peaks = map(_unchanged, ("angles", "peaks", "noisy_peaks"))
     on_host, unrecorded, record = map(_unchanged, ("on_host", "unrecorded", "record"))
 
     def __init__(

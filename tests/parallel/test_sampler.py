@@ -19,6 +19,7 @@ from launcher.engine.sequences import derive
 from models.kernels.cpu.kernels import CpuKernels
 from models.kernels.cpu.library import installed_library
 from models.kernels.reference.kernels import ReferenceKernels
+from models.layers.vocabulary import Logits
 from models.weights.slices import Shard
 from parallel.sampler import choose
 from parallel.step import Draw, pack_mask
@@ -42,7 +43,8 @@ def choose_on_threads(make_kernels, ranks, logits, wanted):
             return gathered
 
         ids = Shard(index, ranks).cut(vocabulary)
-        return choose(logits[:, ids.start : ids.stop], ids, vocabulary, wanted, make_kernels(), all_gather)
+        own, kernels = logits[:, ids.start : ids.stop], make_kernels()
+        return choose(Logits(own, kernels.peaks(own, ids.start)), ids, vocabulary, wanted, kernels, all_gather)
 
     with ThreadPoolExecutor(ranks) as pool:
         first, *others = pool.map(one, range(ranks))

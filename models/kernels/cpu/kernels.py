@@ -14,7 +14,7 @@ from models.kernels.cpu.library import Library
 from models.kernels.cpu.pool import Pool
 from models.kernels.cpu.tables import table_for
 from models.kernels.cpu.tape import Argument, Operation, Player
-from models.kernels.interface import Kernels, Need, Rotation, Routing
+from models.kernels.interface import Kernels, Need, Result, Rotation, Routing
 from models.weights.packed import Packed
 
 
@@ -30,7 +30,7 @@ class _Recording:
             self.segments.append(partial(self.player.play, b"".join(self.entries)))
             self.entries = []
 
-    def replay(self, result: Tensor) -> Tensor:
+    def replay(self, result: Result) -> Result:
         for segment in self.segments:
             segment()
         return result
@@ -124,10 +124,15 @@ class CpuKernels(Kernels):
         self._run("attention", out, q, keys, values, *layout, float(scale), group, offset, *key_scales, *value_scales)
         return out
 
-    def peaks(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        index, total = torch.empty(len(logits), dtype=torch.int64), torch.empty(len(logits))
-        self._run("peaks", index, total, logits)
-        return index, total
+    def angles(self, positions: Tensor, frequencies: Tensor, magnitude: float) -> tuple[Tensor, Tensor]:
+        cos, sin = self._empty(2, len(positions), len(frequencies))
+        self._run("angles", cos, sin, positions, frequencies, float(magnitude))
+        return cos, sin
+
+    def peaks(self, logits: Tensor, first: int) -> Tensor:
+        out = self._empty(len(logits), 3, dtype=torch.float64)
+        self._run("peaks", out, logits, first)
+        return out
 
     def noisy_peaks(self, scaled: Tensor, keys: Tensor, floors: Tensor, first: int) -> tuple[Tensor, Tensor]:
         index, best = torch.empty_like(keys), torch.empty_like(floors)
@@ -154,7 +159,7 @@ class CpuKernels(Kernels):
         self.on_host(lambda: out.copy_(compute()))
         return out
 
-    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(self, step: Callable[[], Result]) -> Callable[[], Result]:
         self._recorded_pool.forget()
         self._recording = recording = _Recording(self._player)
         try:

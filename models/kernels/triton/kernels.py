@@ -9,7 +9,7 @@ from torch import Tensor
 from models.batch import Batch
 from models.cache import LayerCache, Pages
 from models.kernels.graphs import LADDER, Graphs
-from models.kernels.interface import Kernels, Need, Rotation, Routing
+from models.kernels.interface import Kernels, Need, Result, Rotation, Routing
 from models.kernels.triton import experts, rowwise
 from models.kernels.triton.attention import attention
 from models.kernels.triton.formats import TYPES
@@ -92,5 +92,5 @@ class TritonKernels(Kernels):
     def unrecorded(self, compute: Callable[[], Tensor], shape: tuple[int, ...]) -> Tensor:
         return compute() if self._graphs is None else self._graphs.outside(compute, shape)
 
-    def record(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(self, step: Callable[[], Result]) -> Callable[[], Result]:
         return step if self._graphs is None else self._graphs.capture(step)

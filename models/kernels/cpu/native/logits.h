@@ -3,8 +3,9 @@
 #include "floats.h"
 
 typedef struct {
-    View index, total;  // int64 and float32, [rows]
-    View logits;        // [rows, ids]
+    View out;     // float64, [rows, 3]
+    View logits;  // [rows, ids]
+    int64_t first;
 } Peaks;
 
 enum { STRETCH = 256 };  // logits summed in float32; a longer sum would lose the small ones
@@ -45,8 +46,8 @@ OPERATION(peaks) {
             }
             total += sum_lanes(sum);
         }
-        *(int64_t *)at(&p->index, r, 0) = index;
-        *(float *)at(&p->total, r, 0) = log(total) + best + sum_lanes(zeros);
+        double *out = at(&p->out, r, 0);
+        out[0] = log(total) + best + sum_lanes(zeros), out[1] = p->first + index, out[2] = best;
     }
     return true;
 }

@@ -76,6 +76,24 @@ OPERATION(add) {
     return true;
 }
 
+typedef struct {
+    View cos, sin;                // [tokens, n]
+    View positions, frequencies;  // int32 [tokens], float64 [n]
+    double magnitude;
+} Angles;
+
+OPERATION(angles) {
+    const Angles *a = arguments;
+    EACH(token, thread, a->cos.size[0]) {
+        for (int64_t i = 0; i < a->cos.size[1]; i++) {
+            double angle = *(int32_t *)at(&a->positions, token, 0) * *(double *)at(&a->frequencies, i, 0);
+            *(float *)at(&a->cos, token, i) = cos(angle) * a->magnitude;
+            *(float *)at(&a->sin, token, i) = sin(angle) * a->magnitude;
+        }
+    }
+    return true;
+}
+
 // Copies rows, turned by rope if there are angles, to the slots of a cache or to a plain tensor.
 typedef struct {
     View out;  // [pages, heads, page size, size]

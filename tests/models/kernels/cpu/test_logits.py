@@ -13,8 +13,8 @@ def test_peaks_are_the_first_largest_and_the_log_of_the_sum(kernels, size):
     logits[2] = -17
     logits[2, size // 2] = 0  # the others are each too small for a float32 sum to see
     logits[3] -= 100
-    index, total = kernels.peaks(logits)
-    assert index.tolist() == logits.numpy().argmax(-1).tolist()
+    total, index, best = kernels.peaks(logits, 9).T
+    assert index.tolist() == (9 + logits.numpy().argmax(-1)).tolist() and torch.equal(best.float(), logits.amax(-1))
     assert total.tolist() == pytest.approx(logits.double().logsumexp(-1).tolist(), abs=1e-5)
 
 
@@ -22,7 +22,7 @@ def test_peaks_are_the_first_largest_and_the_log_of_the_sum(kernels, size):
 def test_a_logit_that_is_not_finite_spoils_the_total_and_leaves_a_valid_index(kernels, place):
     logits = torch.randn(3, 299)
     logits[:, place] = torch.tensor([math.nan, math.inf, -math.inf])
-    index, total = kernels.peaks(logits)
+    total, index, _ = kernels.peaks(logits, 0).T
     assert not total.isfinite().any() and all(0 <= at < 299 for at in index)
 
 
