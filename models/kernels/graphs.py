@@ -36,7 +36,7 @@ class Graphs:
         finally:
             self._segments = []
 
-        def replay() -> Tensor:
+        def replay() -> Result:
             for segment in segments:
                 segment()
             return out

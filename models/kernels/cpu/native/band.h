@@ -5,6 +5,7 @@
 enum {
     BATCH = 256,           // tokens that share one unpacking
     DEPTH = 32768 / BAND,  // the most columns unpacked at a time
+    FETCHING = 4,          // tiles that help to fetch the next band
     FLOAT_ROWS = 4,        // of a tile of float weights
     FLOAT_TOKENS = 3,
     NARROW = 32,  // columns
@@ -21,20 +22,12 @@ typedef struct {
     vu unpacked[PANELS * DEPTH / 32 * 13];  // 32 columns take at most 8 + 2 scales + 1 of minima + 2 factors
 } BandScratch;
 
-// Fetch the `part`th of `parts` of the next band's rows, between the tiles of this one.
-INLINE void prefetch_part(Rows rows, int64_t bytes, int part, int parts) {
-    for (int row = BAND * part / parts; row < BAND * (part + 1) / parts; row++) {
-        prefetch(rows.data + (BAND + row) * rows.stride, bytes);
-    }
-}
-
 INLINE Rows panel_of(Rows rows, int panel) { return (Rows){rows.data + panel * LANES * rows.stride, rows.stride}; }
 
 static void multiply_quantized(const Quantized *type, Rows rows, const Table *table, int64_t columns,
                                const Token *tokens, int count, BandScratch *scratch) {
     const Format f = type->format;
-    // Few tokens wait for memory, and short steps spread their prefetches more evenly.
-    const int64_t all = columns / f.block, step = least(DEPTH, 256 * ceil_div(count, 16)) / f.block;
+    const int64_t all = columns / f.block, step = DEPTH / f.block;
     if (count == 1) {
         for (int p = 0; p < PANELS; p++) {
             scratch->results[0][p] = type->multiply_direct(panel_of(rows, p), table, all, tokens->x);
@@ -42,19 +35,24 @@ static void multiply_quantized(const Quantized *type, Rows rows, const Table *ta
         return;
     }
     memset(scratch->results, 0, count * sizeof *scratch->results);
-    const int calls = count / TILE + count % TILE;
+    // The next band is fetched in the order that it lies in, during the unpacking and the first few tiles.
+    const int fetching = least(count / TILE + count % TILE, FETCHING);
+    const int64_t fetches = groups_of(f) * lines_of_turn(f);  // a block, in each call
+    const int64_t pace = ceil_div(BAND * f.bytes, (PANELS + fetching) * fetches);
+    const uint8_t *next = rows.data + BAND * rows.stride;
     for (int64_t first = 0; first < all; first += step, rows.data += step * f.bytes) {
-        int64_t blocks = least(step, all - first);
-        for (int p = 0; p < PANELS; p++) {
-            type->unpack_panel(panel_of(rows, p), table, blocks, scratch->unpacked + p * unpacked_size(f));
+        const int64_t blocks = least(step, all - first);
+        Ahead ahead = {next + first * BAND * f.bytes, pace};
+        for (int p = 0; p < PANELS; p++, ahead.next += blocks * fetches * pace) {
+            type->unpack_panel(panel_of(rows, p), table, blocks, scratch->unpacked + p * unpacked_size(f), ahead);
         }
-        for (int t = 0, call = 0; t < count; call++) {
+        for (int t = 0, call = 0; t < count; call++, ahead.next += blocks * fetches * pace) {
             int width = count - t >= TILE ? TILE : 1;
             const Word *x[TILE];
             for (int i = 0; i < width; i++) x[i] = (const Word *)tokens[t + i].x + first * rounded_size(f);
-            prefetch_part(rows, blocks * f.bytes, call, calls);
+            if (call == fetching) ahead.step = 0;
             MultiplyTile *multiply = width == TILE ? type->multiply_tile : type->multiply_token;
-            multiply(scratch->unpacked, blocks, x, scratch->results + t);
+            multiply(scratch->unpacked, blocks, x, scratch->results + t, ahead);
             t += width;
         }
     }

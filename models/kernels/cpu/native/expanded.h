@@ -33,7 +33,7 @@ static void expand_panel(int64_t type, Rows rows, const Table *table, int64_t co
     const Format f = QUANTIZED[type].format;
     vu block[unpacked_size(f)];
     for (int64_t column = 0; column < count; column += f.block, rows.data += f.bytes) {
-        QUANTIZED[type].unpack_panel(rows, table, 1, block);
+        QUANTIZED[type].unpack_panel(rows, table, 1, block, (Ahead){rows.data, 0});
         expand_block(f, block, corner(out, 0, column));
     }
 }

@@ -35,6 +35,7 @@ enum {
     TILE = 4,               // tokens multiplied together
 };
 
+typedef vf Results[PANELS];  // of one token
 typedef void Unpack(Rows rows, const Table *table, Sink *sink);
 
 INLINE void round_row(Format f, const float *x, int64_t blocks, Word *out) {
@@ -45,20 +46,23 @@ INLINE void round_row(Format f, const float *x, int64_t blocks, Word *out) {
 INLINE vf multiply_direct(Format f, Unpack *unpack, Rows rows, const Table *table, int64_t blocks, const Word *x) {
     Sink sink = {.format = f, .direct = true, .x = x};
     // The hardware cannot follow LANES short rows at once, so fetch the next panel in the order that it lies in.
-    const uint8_t *ahead = rows.data + LANES * rows.stride;
+    const uint8_t *next = rows.data + LANES * rows.stride;
+    const int64_t pace = groups_of(f) > 1 ? ceil_div(LANES * f.bytes, groups_of(f) * lines_of_group(f)) : LINE;
     for (int64_t b = 0, column = 0; b < blocks; b++, rows.data += f.bytes, sink.x += rounded_size(f)) {
-        prefetch(ahead + column * f.bytes, LANES * f.bytes);
-        for (column += LANES; column >= blocks; column -= blocks) ahead += rows.stride;
-        sink.total = sink.minima = (vi){0};
+        sink.ahead = (Ahead){next + column * f.bytes, pace};
+        begin_block(&sink);
+        for (column += LANES; column >= blocks; column -= blocks) next += rows.stride;
         unpack(rows, table, &sink);
     }
     return sink.result;
 }
 
 // Leaves room after each block for the same block of the band's other panels.
-INLINE void unpack_panel(Format f, Unpack *unpack, Rows rows, const Table *table, int64_t blocks, vu *out) {
-    for (int64_t b = 0; b < blocks; b++, rows.data += f.bytes) {
-        unpack(rows, table, &(Sink){.format = f, .block = out + b * PANELS * unpacked_size(f)});
+INLINE void unpack_panel(Format f, Unpack *unpack, Rows rows, const Table *table, int64_t blocks, vu *out, Ahead ahead) {
+    Sink sink = {.format = f, .block = out, .ahead = ahead};
+    for (int64_t b = 0; b < blocks; b++, rows.data += f.bytes, sink.block += PANELS * unpacked_size(f)) {
+        begin_block(&sink);
+        unpack(rows, table, &sink);
     }
 }
 
@@ -66,7 +70,7 @@ INLINE void unpack_panel(Format f, Unpack *unpack, Rows rows, const Table *table
 
 // Add an unpacked band's products with a few tokens to `results`. Its 16-bit sums stay in registers.
 INLINE void multiply_tile(Format f, int tokens, const vu *band, int64_t blocks, const Word *const *inputs,
-                          vf (*results)[PANELS]) {
+                          Results *results, Ahead ahead) {
     const int size = unpacked_size(f), run = run_of(f) / 4, runs = f.group / run_of(f);
     const Word *x[TILE];
     UNROLL for (int t = 0; t < tokens; t++) x[t] = inputs[t];
@@ -76,6 +80,7 @@ INLINE void multiply_tile(Format f, int tokens, const vu *band, int64_t blocks, 
         if (LANES == 8 && tokens > 1 && f.block > run_of(f) && run > 1) __asm__("" : "+r"(totals));
         EACH_SUM(t, p) totals[t][p] = (vi){0};
         for (int64_t g = 0; g < groups_of(f); g++) {
+            if (ahead.step) fetch_ahead(&ahead, lines_of_turn(f));
             UNROLL for (int r = 0; r < runs; r++) {
                 vsums sums[TILE][PANELS];
                 EACH_SUM(t, p) sums[t][p] = start_run(f, x[t] + g * runs, r);
@@ -104,31 +109,31 @@ INLINE void multiply_tile(Format f, int tokens, const vu *band, int64_t blocks, 
     }
 }
 
-typedef void MultiplyTile(const vu *band, int64_t blocks, const Word *const *inputs, vf (*results)[PANELS]);
+typedef void MultiplyTile(const vu *band, int64_t blocks, const Word *const *inputs, Results *results, Ahead ahead);
 
 typedef struct {
     Format format;
     void (*round_row)(const float *x, int64_t blocks, Word *out);
     vf (*multiply_direct)(Rows rows, const Table *table, int64_t blocks, const Word *x);
-    void (*unpack_panel)(Rows rows, const Table *table, int64_t blocks, vu *out);
+    void (*unpack_panel)(Rows rows, const Table *table, int64_t blocks, vu *out, Ahead ahead);
     MultiplyTile *multiply_tile, *multiply_token;
 } Quantized;
 
-#define DEFINE_LOOPS(type, number, ...)                                                                     \
-    static void round_##type(const float *x, int64_t blocks, Word *out) {                                   \
-        round_row((Format){__VA_ARGS__}, x, blocks, out);                                                   \
-    }                                                                                                       \
-    static vf direct_##type(Rows rows, const Table *table, int64_t blocks, const Word *x) {                 \
-        return multiply_direct((Format){__VA_ARGS__}, unpack_##type, rows, table, blocks, x);               \
-    }                                                                                                       \
-    static void panel_##type(Rows rows, const Table *table, int64_t blocks, vu *out) {                      \
-        unpack_panel((Format){__VA_ARGS__}, unpack_##type, rows, table, blocks, out);                       \
-    }                                                                                                       \
-    static void tile_##type(const vu *band, int64_t blocks, const Word *const *x, vf (*results)[PANELS]) {  \
-        multiply_tile((Format){__VA_ARGS__}, TILE, band, blocks, x, results);                               \
-    }                                                                                                       \
-    static void token_##type(const vu *band, int64_t blocks, const Word *const *x, vf (*results)[PANELS]) { \
-        multiply_tile((Format){__VA_ARGS__}, 1, band, blocks, x, results);                                  \
+#define DEFINE_LOOPS(type, number, ...)                                                                           \
+    static void round_##type(const float *x, int64_t blocks, Word *out) {                                         \
+        round_row((Format){__VA_ARGS__}, x, blocks, out);                                                         \
+    }                                                                                                             \
+    static vf direct_##type(Rows rows, const Table *table, int64_t blocks, const Word *x) {                       \
+        return multiply_direct((Format){__VA_ARGS__}, unpack_##type, rows, table, blocks, x);                     \
+    }                                                                                                             \
+    static void panel_##type(Rows rows, const Table *table, int64_t blocks, vu *out, Ahead ahead) {               \
+        unpack_panel((Format){__VA_ARGS__}, unpack_##type, rows, table, blocks, out, ahead);                      \
+    }                                                                                                             \
+    static void tile_##type(const vu *band, int64_t blocks, const Word *const *x, Results *out, Ahead ahead) {    \
+        multiply_tile((Format){__VA_ARGS__}, TILE, band, blocks, x, out, ahead);                                  \
+    }                                                                                                             \
+    static void token_##type(const vu *band, int64_t blocks, const Word *const *x, Results *out, Ahead ahead) {   \
+        multiply_tile((Format){__VA_ARGS__}, 1, band, blocks, x, out, ahead);                                     \
     }
 TYPES(DEFINE_LOOPS)
 

@@ -18,7 +18,22 @@ typedef struct {
     const Word *x;  // if direct, with the sums below
     vi total, minima;
     vf result;
+    Ahead ahead;
 } Sink;
+
+// The cache lines of a panel's group, and those that each of the three or more turns that a band takes at it may fetch.
+INLINE int lines_of_group(Format f) { return ceil_div(LANES * f.bytes, groups_of(f) * LINE); }
+INLINE int lines_of_turn(Format f) { return ceil_div(2 * LANES * f.bytes, 3 * groups_of(f) * LINE); }
+
+INLINE void fetch_for_group(Sink *sink) {
+    fetch_ahead(&sink->ahead, sink->direct ? lines_of_group(sink->format) : lines_of_turn(sink->format));
+}
+
+// Where the block is one group, fetching before its loads is the quicker.
+INLINE void begin_block(Sink *sink) {
+    if (groups_of(sink->format) == 1) fetch_for_group(sink);
+    sink->total = sink->minima = (vi){0};
+}
 
 // `scale` fits 16 signed bits, and is ignored where a block is one group.
 INLINE void put_group(Sink *sink, int group, const vu *values, vu scale) {
@@ -26,6 +41,7 @@ INLINE void put_group(Sink *sink, int group, const vu *values, vu scale) {
     const int vectors = f.group / 4, run = run_of(f) / 4;
     const uint32_t flip = offset_of(f) == 128 ? 0x80808080 : 0;
     scale = prepare_scale(scale);
+    if (groups_of(f) > 1) fetch_for_group(sink);
     if (sink->direct) {
         UNROLL for (int r = 0; r < vectors / run; r++) {
             vsums sums = start_run(f, sink->x, group * (vectors / run) + r);

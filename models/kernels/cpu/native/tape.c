@@ -40,19 +40,26 @@ bool reserve(Thread *thread, int64_t shared, int64_t own) {
 void give_up(Thread *thread) { thread->team->wanted = -1; }
 bool has_given_up(const Thread *thread) { return thread->team->wanted < 0; }
 
-// A thread walks its own run of items, so that it reads memory in order, and then helps its neighbours.
+// A thread walks its own run of items, so that it reads memory in order, and then helps its neighbours. It takes an
+// eighth of what is left at a time, since an atomic addition waits for all its stores.
 int64_t claim(Thread *thread, int64_t count) {
     for (;;) {
-        if (thread->start < thread->stop) {
-            int64_t item = thread->start + atomic_fetch_add_explicit(thread->taken, 1, memory_order_relaxed);
-            if (item < thread->stop) return item;
+        if (thread->next < thread->held) return thread->next++;
+        if (thread->held < thread->stop) {
+            int64_t some = ceil_div(thread->stop - thread->held, 8);
+            thread->next = thread->start + atomic_fetch_add_explicit(thread->taken, some, memory_order_relaxed);
+            thread->held = least(thread->next + some, thread->stop);
+            continue;
         }
         if (thread->victims == least(VICTIMS, thread->count)) return -1;
         int owner = (thread->index + thread->victims++) % thread->count;
         thread->taken = &thread->team->taken[owner][thread->phase & 1].value;
         thread->start = ceil_div(count * owner, thread->count);
         thread->stop = ceil_div(count * (owner + 1), thread->count);
-        if (owner != thread->index && thread->stop - thread->start == 1) thread->stop = 0;  // not worth a cache miss
+        thread->next = thread->held = thread->start;
+        if (owner == thread->index) continue;
+        if (thread->stop - thread->start == 1) thread->stop = 0;  // not worth a cache miss
+        else thread->next = thread->held += atomic_load_explicit(thread->taken, memory_order_relaxed);
     }
 }
 
@@ -60,7 +67,7 @@ int64_t claim(Thread *thread, int64_t count) {
 void barrier(Thread *thread) {
     Team *team = thread->team;
     int phase = ++thread->phase;
-    thread->victims = thread->start = thread->stop = 0;
+    thread->victims = thread->next = thread->held = thread->stop = 0;
     atomic_store_explicit(&team->taken[thread->index][phase & 1].value, 0, memory_order_relaxed);
     if (atomic_fetch_add(&team->arrived.value, 1) + 1 == (int64_t)phase * thread->count) {
         atomic_store_explicit(&team->phase.value, phase, memory_order_release);

@@ -39,6 +39,18 @@ INLINE void prefetch(const uint8_t *data, int64_t bytes) {
     for (int64_t i = 0; i < bytes; i += LINE) __builtin_prefetch(data + i, 0, 2);
 }
 
+// Memory that is fetched a few lines at a time, between pieces of work. A burst would stall the core, and then leave
+// memory idle.
+typedef struct {
+    const uint8_t *next;
+    int64_t step;  // at most LINE
+} Ahead;
+
+INLINE void fetch_ahead(Ahead *ahead, int steps) {
+    UNROLL for (int i = 0; i < steps; i++) prefetch(ahead->next + i * ahead->step, 1);
+    ahead->next += steps * ahead->step;
+}
+
 typedef struct Team Team;
 
 // One thread's place in its team.
@@ -49,6 +61,7 @@ typedef struct {
     int victims;                 // threads whose items it has turned to since then, itself first
     atomic_int_fast64_t *taken;  // how many of the last one's items are gone
     int64_t start, stop;         // and which they are
+    int64_t next, held;          // of those, the ones that it has taken and is yet to work on
     uint8_t *shared, *own;
 } Thread;
 

@@ -35,9 +35,17 @@ INLINE void put_factor_and_minimum(Rows rows, Sink *sink) {
     put_factors(sink, low_f16(head), high_f16(head));
 }
 
+// Converting it takes long, so that starts before the block's few values.
+INLINE vf leading_factor(Rows rows) {
+    vf factor = low_f16(word_from(rows, 0));
+    PIN(factor);
+    return factor;
+}
+
 UNPACK(Q4_0) {
+    vf factor = leading_factor(rows);
     put_four_bits(rows, 2, sink);
-    put_factor(sink, low_f16(word_from(rows, 0)));
+    put_factor(sink, factor);
 }
 
 UNPACK(Q4_1) {
@@ -46,8 +54,9 @@ UNPACK(Q4_1) {
 }
 
 UNPACK(Q5_0) {
+    vf factor = leading_factor(rows);
     put_five_bits(rows, 6, sink);
-    put_factor(sink, low_f16(word_from(rows, 0)));
+    put_factor(sink, factor);
 }
 
 UNPACK(Q5_1) {
@@ -56,15 +65,17 @@ UNPACK(Q5_1) {
 }
 
 UNPACK(Q8_0) {
+    vf factor = leading_factor(rows);
     vu values[8];
     load_words(rows, 2, 8, values);
     put_group(sink, 0, values, splat(1));
-    put_factor(sink, low_f16(word_from(rows, 0)));
+    put_factor(sink, factor);
 }
 
 UNPACK(IQ4_NL) {
+    vf factor = leading_factor(rows);
     put_levels(rows, 2, table, sink, 0, splat(1));
-    put_factor(sink, low_f16(word_from(rows, 0)));
+    put_factor(sink, factor);
 }
 
 UNPACK(IQ4_XS) {
