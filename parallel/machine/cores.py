@@ -68,6 +68,22 @@ def pinned(place: Place, threads: int) -> Iterator[None]:
         _move_threads(before)
 
 
+@contextmanager
+def polite_threads() -> Iterator[None]:
+    """Threads that are started inside do not push another off its core when they wake.
+
+    gloo's spins while it cannot get a lock. Had it pushed off the holder, it would spin for a whole time slice.
+    """
+    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+        yield
+        return
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # of this thread, from which new ones inherit it
+    try:
+        yield
+    finally:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 def _move_threads(cpus: list[int]) -> None:
     for thread in psutil.Process().threads():
         with suppress(ProcessLookupError):

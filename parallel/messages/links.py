@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from parallel.machine.cores import polite_threads
 from parallel.machine.stopwatch import Stopwatch
 from parallel.mapping import Mapping
 from parallel.messages.collectives import Collectives, CpuCollectives
@@ -51,7 +52,8 @@ class Links:
     def _group(self, ranks: Sequence[int]) -> Any:
         with talking_to("another rank"):
             if self.device.type == "cpu":
-                return dist.new_group(list(ranks), PATIENCE, "gloo")
+                with polite_threads():
+                    return dist.new_group(list(ranks), PATIENCE, "gloo")
             # Registering a graph's buffers makes ranks wait for each other inside a capture, which one may have left.
             os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
             # NCCL keeps its own timeout, since a rank waits on it only within a step.

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from models.errors import RankLost, UserError
-from parallel.machine.cores import allowed_cpus
+from parallel.machine.cores import allowed_cpus, polite_threads
 from parallel.starting.network import choose_interface
 from parallel.starting.place import Place
 from parallel.watchdog.guard import Guard
@@ -51,7 +51,7 @@ class World:
         # Our own socket, because a store that binds one listens on every interface.
         door = meeting.listen(0) if place.rank == 0 and folder is None else None
         port, host = guard.meet(door.getsockname()[1] if door else 0)
-        with guard.waiting(), talking_to("another rank"):
+        with guard.waiting(), talking_to("another rank"), polite_threads():
             options: dict[str, Any] = {"is_master": True, "master_listen_fd": door.detach()} if door else {}
             if folder is None:
                 store: dist.Store = dist.TCPStore(host, port, timeout=PATIENCE, wait_for_workers=False, **options)

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from parallel.machine.cores import cores_of, cpu_quotas, pinned, share_of
+from parallel.machine.cores import cores_of, cpu_quotas, pinned, polite_threads, share_of
 from parallel.starting.place import Place
 
 
@@ -67,3 +67,12 @@ def test_all_threads_move_to_the_share_and_back():
         assert os.sched_getaffinity(0) == before == os.sched_getaffinity(other.native_id)
     done.set()
     assert not seen[0] & seen[1]
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER, reason="needs the default")
+def test_only_threads_that_start_inside_stay_polite():
+    done = threading.Event()
+    with polite_threads():
+        (inside := threading.Thread(target=done.wait, daemon=True)).start()
+    assert [os.sched_getscheduler(thread) for thread in (inside.native_id, 0)] == [os.SCHED_BATCH, os.SCHED_OTHER]
+    done.set()

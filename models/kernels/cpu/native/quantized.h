@@ -58,7 +58,8 @@ INLINE vf multiply_direct(Format f, Unpack *unpack, Rows rows, const Table *tabl
 }
 
 // Leaves room after each block for the same block of the band's other panels.
-INLINE void unpack_panel(Format f, Unpack *unpack, Rows rows, const Table *table, int64_t blocks, vu *out, Ahead ahead) {
+INLINE void unpack_panel(Format f, Unpack *unpack, Rows rows, const Table *table, int64_t blocks, vu *out,
+                         Ahead ahead) {
     Sink sink = {.format = f, .block = out, .ahead = ahead};
     for (int64_t b = 0; b < blocks; b++, rows.data += f.bytes, sink.block += PANELS * unpacked_size(f)) {
         begin_block(&sink);

@@ -65,7 +65,7 @@ typedef struct {
     uint8_t *shared, *own;
 } Thread;
 
-// Every thread calls an operation. It returns false if it gives up, or if `reserve` fails, which comes before any write.
+// Every thread calls an operation. It returns false if it gives up, or if `reserve` fails before any write.
 typedef bool Operation(Thread *thread, const void *arguments);
 
 // Point `shared` and `own` at that many bytes of aligned scratch. All threads must ask for the same.

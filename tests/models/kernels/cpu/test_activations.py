@@ -1,5 +1,7 @@
 """Operations without packed weights, against the reference back end."""
 
+import math
+
 import pytest
 import torch
 
@@ -53,6 +55,14 @@ def test_swiglu_over_the_whole_range(kernels):
 @pytest.mark.parametrize(("size", "turned"), [(2, 1), (64, 32), (80, 10)])
 def test_rope(kernels, pairs, size, turned):
     compare(kernels, "rope", view(5, 3, size), Rotation(torch.randn(5, turned), torch.randn(5, turned), pairs))
+
+
+def test_angles_stay_exact_far_into_a_context(kernels):
+    positions = torch.tensor([0, 1, 4097, 1_000_003], dtype=torch.int32)
+    frequencies = 5e5 ** -torch.linspace(0, 1, 11, dtype=torch.float64)
+    for ours, function in zip(kernels.angles(positions, frequencies, 1.25), (math.cos, math.sin), strict=True):
+        expected = [1.25 * function(at * turn) for at in positions.tolist() for turn in frequencies.tolist()]
+        assert ours.flatten().tolist() == pytest.approx(expected, abs=2e-7)
 
 
 @pytest.mark.parametrize("dtype", CACHE_TYPES, ids=str)
