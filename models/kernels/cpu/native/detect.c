@@ -1,5 +1,5 @@
 // Which instruction sets this CPU and its operating system can run.
-#include "tape.h"
+#include "basics.h"
 
 #ifdef __x86_64__
 #include <cpuid.h>

@@ -1,10 +1,9 @@
 // The sum of a tensor over ranks that share memory. board.py sets that memory up.
 #include <fcntl.h>
-#include <sched.h>
 #include <string.h>
-#include <time.h>
 
 #include "tape.h"
+#include "waiting.h"
 
 typedef struct {
     View x;       // [values], summed in place
@@ -16,15 +15,6 @@ typedef struct {
 } Exchange;
 
 enum { ITEM = 4096 };  // values that a thread takes at a time
-
-// A waiting rank offers its core to others after the first of these, and sleeps after the second.
-static const double SPIN_S = 20e-6, YIELD_S = 2e-3;
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec + 1e-9 * time.tv_nsec;
-}
 
 static atomic_int_fast64_t *rounds_of(const Exchange *e, int64_t rank) { return at(&e->rounds, rank, 0); }
 
@@ -38,14 +28,8 @@ static bool is_gone(const Exchange *e, int64_t rank) {
 }
 
 static bool wait_for(const Exchange *e, int64_t rank, int64_t round) {
-    for (double start = now(); !has_posted(e, rank, round);) {
-        double waited = now() - start;
-        if (waited > YIELD_S) {
-            if (is_gone(e, rank)) return has_posted(e, rank, round);
-            nanosleep(&(struct timespec){.tv_nsec = least(waited * 1e9 / 64, 5000000)}, NULL);
-        } else if (waited > SPIN_S) {
-            sched_yield();
-        }
+    for (Wait wait = {0}; !has_posted(e, rank, round);) {
+        if (rest(&wait) && is_gone(e, rank)) return has_posted(e, rank, round);
     }
     return true;
 }

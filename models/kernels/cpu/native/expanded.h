@@ -1,7 +1,7 @@
 // The operations that read weights along their rows as floats: embedding, and products with transposed weights.
 #pragma once
 #include "gemm.h"
-#include "quantized.h"
+#include "weight.h"
 
 static void expand_block(Format f, const vu *block, Matrix out) {
     const vf *factors = (const vf *)block + factors_at(f);

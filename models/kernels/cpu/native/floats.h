@@ -1,4 +1,4 @@
-// Rows of F32, F16 and BF16 values, at any alignment, and the exponential.
+// Rows of F32, F16 and BF16 values, at any alignment.
 #pragma once
 #include <math.h>
 
@@ -38,7 +38,11 @@ INLINE void store_as(int type, void *row, int64_t i, vf v) {
 INLINE vf load(const float *row, int64_t i) { return load_as(F32, row, i); }
 INLINE void store(float *row, int64_t i, vf v) { store_as(F32, row, i, v); }
 
-// The same for a row of `length` values that may end inside the vector. The lanes past its end load as 0.
+INLINE vf first_lanes(int64_t count, vf v, float rest) {
+    return count >= LANES ? v : choose(lane_numbers() < (int32_t)count, v, splat_float(rest));
+}
+
+// As `load_as`, for a row of `length` values that may end inside the vector. The lanes past its end load as 0.
 INLINE vf load_within(int type, const void *row, int64_t i, int64_t length) {
     if (__builtin_expect(i + LANES <= length, 1)) return load_as(type, row, i);
     vf rest = {0};
@@ -69,14 +73,3 @@ INLINE void write_floats(int type, void *row, const float *values, int64_t lengt
 
 // Adding this to a small float rounds it, and leaves the integer in the low bits.
 #define ROUNDER 0x1.8p23f
-
-// e^x for x <= 0. It is exactly 1 at 0 and exactly 0 below -88, and keeps NaN.
-INLINE vf exp_negative(vf x) {
-    x = max_floats(splat_float(-88), x);  // here the exponent bits below come to 0
-    vf shifted = multiply_add(x, splat_float(1.44269504f), splat_float(ROUNDER + 127)), n = shifted - (ROUNDER + 127);
-    vf r = multiply_add(n, splat_float(2.12194440e-4f), multiply_add(n, splat_float(-0.693359375f), x));  // x - n ln 2
-    static const float taylor[] = {1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
-    vf sum = splat_float(1 / 720.f);
-    UNROLL for (int i = 0; i < 6; i++) sum = multiply_add(sum, r, splat_float(taylor[i]));
-    return sum * (vf)((vu)shifted << 23);
-}

@@ -1,6 +1,6 @@
 // Sampling's passes over rows of logits. models/kernels/logits.py has them in plain form.
 #pragma once
-#include "floats.h"
+#include "exponential.h"
 
 typedef struct {
     View out;     // float64, [rows, 3]
@@ -12,8 +12,7 @@ enum { STRETCH = 256 };  // logits summed in float32; a longer sum would lose th
 
 // Past its end, a row repeats its first value.
 INLINE vf load_logits(const float *row, int64_t i, int64_t size) {
-    if (i + LANES <= size) return load(row, i);
-    return choose(lane_numbers() < (int32_t)(size - i), load_within(F32, row, i, size), splat_float(row[0]));
+    return first_lanes(size - i, load_within(F32, row, i, size), row[0]);
 }
 
 OPERATION(peaks) {
@@ -25,12 +24,10 @@ OPERATION(peaks) {
         int64_t index = 0;
         float best = row[0];
         for (int64_t first = 0; first < size; first += STRETCH) {
-            vf spoilt = {0};
             for (int64_t i = first; i < least(first + STRETCH, size); i += LANES) {
                 vf v = load_logits(row, i, size);
-                most = max_floats(v, most), spoilt += v * 0;
+                most = max_floats(v, most), zeros += v * 0;
             }
-            zeros += spoilt;
             for (int lane = 0; lane < LANES; lane++) {
                 if (most[lane] > best) best = most[lane], index = first;
             }
@@ -41,8 +38,7 @@ OPERATION(peaks) {
         for (int64_t first = 0; first < size; first += STRETCH) {
             vf sum = {0};
             for (int64_t i = first; i < least(first + STRETCH, size); i += LANES) {
-                vf weights = exp_negative(load_logits(row, i, size) - best);
-                sum += i + LANES <= size ? weights : choose(lane_numbers() < (int32_t)(size - i), weights, (vf){0});
+                sum += first_lanes(size - i, exp_negative(load_logits(row, i, size) - best), 0);
             }
             total += sum_lanes(sum);
         }

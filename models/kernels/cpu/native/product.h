@@ -2,6 +2,7 @@
 // its head's, or its chosen expert's.
 #pragma once
 #include "band.h"
+#include "weight.h"
 
 typedef struct {
     View out, x;         // [tokens, slots, size]; stride 0 for slots that share their input, or sum their results

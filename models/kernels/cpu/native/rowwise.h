@@ -1,6 +1,7 @@
 // Operations on one row of activations at a time. Their tensors are [tokens, heads, size].
 #pragma once
 #include "cache.h"
+#include "exponential.h"
 
 #define EACH_ROW(token, head, thread, view) \
     EACH(token, thread, (view).size[0]) for (int64_t head = 0; head < (view).size[1]; head++)
@@ -16,8 +17,7 @@ typedef struct {
 INLINE float mean_of(const float *x, int64_t size, float center, bool squared) {
     vf sum = {0};
     for (int64_t i = 0; i < size; i += LANES) {
-        vf v = load_within(F32, x, i, size) - center;
-        if (i + LANES > size) v = choose(lane_numbers() < (int32_t)(size - i), v, (vf){0});
+        vf v = first_lanes(size - i, load_within(F32, x, i, size) - center, 0);
         sum += squared ? v * v : v;
     }
     return sum_lanes(sum) / size;

@@ -1,6 +1,7 @@
 // Where a type's unpacking puts a block: into memory, or straight into its product with one token.
 #pragma once
 #include "format.h"
+#include "prefetch.h"
 
 // From tables.py: the 16 values that a code stands for, and the codes of each point of the type's grid.
 typedef struct {

@@ -4,7 +4,9 @@
 // depends neither on the other queries of its block, nor on which thread took which span.
 #pragma once
 #include "cache.h"
+#include "exponential.h"
 #include "gemm.h"
+#include "prefetch.h"
 
 enum { KEY_TILE = 64, SPAN = 512, QUERIES = 96 };
 
@@ -78,7 +80,7 @@ INLINE vi ordered(vi bits) { return bits ^ (vi)((vu)(bits >> 31) >> 1); }
 // Make a query's state relative to the greatest of its scores so far and the first `seen` of a tile.
 INLINE void raise_peak(float *state, float *scores, int64_t seen, int64_t value_size) {
     for (int i = 0; seen < KEY_TILE && i < KEY_TILE; i += LANES) {
-        store(scores, i, choose(lane_numbers() < (int32_t)(seen - i), load(scores, i), splat_float(-INFINITY)));
+        store(scores, i, first_lanes(seen - i, load(scores, i), -INFINITY));
     }
     vf before = load(state, PEAK), peak = before;
     UNROLL for (int i = 0; i < KEY_TILE; i += LANES) peak = max_floats(load(scores, i), peak);

@@ -1,117 +1,84 @@
-// OpenMP's threads, which are torch's too. Where the build has no OpenMP, each calling thread keeps workers of its own.
 #include "team.h"
 
-#ifdef _OPENMP
-#include <omp.h>
+#include "threads.h"
+#include "waiting.h"
 
-void run_team(int threads, Work *work, void *context) {
-#pragma omp parallel num_threads(threads)
-    work(context, omp_get_thread_num(), omp_get_num_threads());
-}
-
-#else
-#include <pthread.h>
-#include <stdatomic.h>
-#include <stdbool.h>
-#include <stdlib.h>
-#include <time.h>
-
-enum { AWAKE_NS = 2000000 };  // meant to outlast the Python between two tapes
+enum { VICTIMS = 4 };  // looking at every other thread's items would cost more than it saves
 
 typedef struct {
-    Work *work;  // null to end the worker
+    _Alignas(LINE) atomic_int_fast64_t value;
+} Counter;
+
+struct Team {
+    Counter arrived, phase;
+    Counter (*taken)[2];  // from each thread's items, in even and odd phases
+    uint8_t *scratch;
+    int64_t capacity, wanted;
+    TeamTask *task;
     void *context;
-    int index, count;
-} Task;
+};
 
-typedef struct Worker {
-    atomic_bool busy;  // set by the caller, once `task` is written, and cleared by the worker
-    Task task;
-    pthread_mutex_t lock;
-    pthread_cond_t wake;
-    pthread_t thread;
-    struct Worker *next;
-} Worker;
-
-static pthread_key_t first_worker;  // of the calling thread
-
-static int64_t now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
-
-static void await_task(Worker *worker) {
-    const int64_t bedtime = now_ns() + AWAKE_NS;
-    for (int64_t turns = 0; now_ns() < bedtime; turns++) {
-        if (worker->busy) return;
-        spin(turns);
+bool reserve(Thread *thread, int64_t shared, int64_t own) {
+    Team *team = thread->team;
+    shared = round_up(shared, LINE), own = round_up(own, LINE);
+    int64_t wanted = shared + own * thread->count;
+    if (wanted > team->capacity) {
+        if (thread->index == 0) team->wanted = wanted;
+        return false;
     }
-    pthread_mutex_lock(&worker->lock);
-    while (!worker->busy) pthread_cond_wait(&worker->wake, &worker->lock);
-    pthread_mutex_unlock(&worker->lock);
+    thread->shared = team->scratch;
+    thread->own = team->scratch + shared + own * thread->index;
+    return true;
 }
 
-static void *serve(void *self) {
-    for (Worker *worker = self;; worker->busy = false) {
-        await_task(worker);
-        const Task task = worker->task;
-        if (!task.work) return NULL;
-        task.work(task.context, task.index, task.count);
-    }
-}
+void give_up(Thread *thread) { thread->team->wanted = -1; }
+bool has_given_up(const Thread *thread) { return thread->team->wanted < 0; }
 
-static void assign(Worker *worker, Task task) {
-    worker->task = task;
-    pthread_mutex_lock(&worker->lock);
-    worker->busy = true;
-    pthread_cond_signal(&worker->wake);
-    pthread_mutex_unlock(&worker->lock);
-}
-
-// Null if the system has no thread to give.
-static Worker *start_worker(void) {
-    Worker *worker = malloc(sizeof *worker);
-    if (!worker) return NULL;
-    *worker = (Worker){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
-    if (pthread_create(&worker->thread, NULL, serve, worker) == 0) return worker;
-    free(worker);
-    return NULL;
-}
-
-static void end_workers(void *first) {
-    for (Worker *worker = first, *next; worker; worker = next) {
-        next = worker->next;
-        assign(worker, (Task){0});
-        pthread_join(worker->thread, NULL);
-        pthread_cond_destroy(&worker->wake);
-        pthread_mutex_destroy(&worker->lock);
-        free(worker);
+// A thread walks its own run of items, so that it reads memory in order, and then helps its neighbours. It takes an
+// eighth of what is left at a time, since an atomic addition waits for all its stores.
+int64_t claim(Thread *thread, int64_t count) {
+    for (;;) {
+        if (thread->next < thread->held) return thread->next++;
+        if (thread->held < thread->stop) {
+            int64_t some = ceil_div(thread->stop - thread->held, 8);
+            thread->next = thread->start + atomic_fetch_add_explicit(thread->taken, some, memory_order_relaxed);
+            thread->held = least(thread->next + some, thread->stop);
+            continue;
+        }
+        if (thread->victims == least(VICTIMS, thread->count)) return -1;
+        int owner = (thread->index + thread->victims++) % thread->count;
+        thread->taken = &thread->team->taken[owner][thread->phase & 1].value;
+        thread->start = ceil_div(count * owner, thread->count);
+        thread->stop = ceil_div(count * (owner + 1), thread->count);
+        thread->next = thread->held = thread->start;
+        if (owner == thread->index) continue;
+        if (thread->stop - thread->start == 1) thread->stop = 0;  // not worth a cache miss
+        else thread->next = thread->held += atomic_load_explicit(thread->taken, memory_order_relaxed);
     }
 }
 
-static void forget_workers(void) { pthread_setspecific(first_worker, NULL); }
-
-// Workers end with their caller, and a forked child has none.
-__attribute__((constructor)) static void set_up(void) {
-    pthread_key_create(&first_worker, end_workers);
-    pthread_atfork(NULL, NULL, forget_workers);
+// OpenMP's own barrier makes a system call each time, and a decode step passes hundreds.
+void barrier(Thread *thread) {
+    Team *team = thread->team;
+    int phase = ++thread->phase;
+    thread->victims = thread->next = thread->held = thread->stop = 0;
+    atomic_store_explicit(&team->taken[thread->index][phase & 1].value, 0, memory_order_relaxed);
+    if (atomic_fetch_add(&team->arrived.value, 1) + 1 == (int64_t)phase * thread->count) {
+        atomic_store_explicit(&team->phase.value, phase, memory_order_release);
+        return;
+    }
+    for (Wait wait = {0}; atomic_load_explicit(&team->phase.value, memory_order_acquire) != phase;) rest(&wait);
 }
 
-void run_team(int threads, Work *work, void *context) {
-    Worker *first = pthread_getspecific(first_worker), *worker;
-    int count = 1;
-    for (Worker **link = &first; count < threads; link = &(*link)->next, count++) {
-        if (!*link && !(*link = start_worker())) break;
-    }
-    pthread_setspecific(first_worker, first);
-
-    worker = first;
-    for (int i = 1; i < count; i++, worker = worker->next) assign(worker, (Task){work, context, i, count});
-    work(context, 0, count);
-    worker = first;
-    for (int i = 1; i < count; i++, worker = worker->next) {
-        for (int64_t turns = 0; worker->busy; turns++) spin(turns);
-    }
+static void join(void *context, int index, int count) {
+    Team *team = context;
+    team->task(&(Thread){.team = team, .index = index, .count = count}, team->context);
 }
-#endif
+
+int64_t run_team(int threads, uint8_t *scratch, int64_t capacity, TeamTask *task, void *context) {
+    Counter taken[threads][2];
+    for (int i = 0; i < threads; i++) atomic_init(&taken[i][0].value, 0);
+    Team team = {.taken = taken, .scratch = scratch, .capacity = capacity, .task = task, .context = context};
+    run_threads(threads, join, &team);
+    return team.wanted;
+}

@@ -7,7 +7,8 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "team.h"
+#include "threads.h"
+#include "waiting.h"
 
 typedef struct {
     atomic_int arrived;
@@ -17,7 +18,7 @@ typedef struct {
 static void meet(void *context, int index, int count) {
     Meeting *meeting = context;
     meeting->arrived++;
-    for (int64_t turns = 0; meeting->arrived < count; turns++) spin(turns);
+    for (Wait wait = {0}; meeting->arrived < count;) rest(&wait);
     if (index == count - 1) usleep(100);  // the caller must wait for the slowest
     meeting->counts[index] += count;
 }
@@ -26,7 +27,7 @@ static void *hold_meetings(void *unused) {
     for (int i = 0; i < 20; i++) {
         Meeting meeting = {0};
         int threads = 1 + i * 3 % 5;
-        run_team(threads, meet, &meeting);
+        run_threads(threads, meet, &meeting);
         for (int t = 0; t < 8; t++) assert(meeting.counts[t] == (t < threads ? threads : 0));
     }
     return NULL;

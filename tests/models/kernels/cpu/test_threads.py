@@ -10,8 +10,8 @@ from models.kernels.cpu.build import SOURCES
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
-    file = tmp_path_factory.mktemp("team") / "cases"
-    sources = [Path(__file__).with_name("team_cases.c"), SOURCES / "team.c"]
+    file = tmp_path_factory.mktemp("threads") / "cases"
+    sources = [Path(__file__).with_name("threads_cases.c"), SOURCES / "threads.c"]
     subprocess.run(["cc", "-O2", "-pthread", "-I", SOURCES, *sources, "-o", file], check=True)
     return file
 
