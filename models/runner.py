@@ -86,7 +86,7 @@ class Runner:
 
     def _step_and_head(self, size: int) -> Logits:
         assert self._head is not None
-        return self._head.logits(self._step(size), self._kernels)
+        return Logits.of(self._head, self._step(size), self._kernels)
 
     def _recording(self, step: Callable[[int], Result], size: int) -> Callable[[], Result]:
         if (step.__name__, size) not in self._recordings:

@@ -31,9 +31,8 @@ def choose_from(
     choices: list[Choice] = []
     for start in range(0, len(hidden), at_once):
         rows = slice(start, start + at_once)
-        choices += choose(
-            head.logits(hidden[rows], kernels), head.ids, head.vocabulary, wanted[rows], kernels, all_gather
-        )
+        logits = Logits.of(head, hidden[rows], kernels)
+        choices += choose(logits, head.ids, head.vocabulary, wanted[rows], kernels, all_gather)
     return choices
 
 

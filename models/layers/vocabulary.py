@@ -16,11 +16,6 @@ from models.weights.slices import Catalog, Matrix
 _MOST_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 25}
 
 
-class Logits(NamedTuple):
-    values: Tensor  # [rows, this rank's ids]
-    peaks: Tensor  # as `Kernels.peaks` gives them
-
-
 class Embedding(Layer):
     def __init__(self, catalog: Catalog, vocabulary: int, width: int) -> None:
         super().__init__()
@@ -61,8 +56,16 @@ class Head(Layer):
             kernels.on_host(lambda: logits.mul_(self.scale))
         return logits
 
-    def logits(self, x: Tensor, kernels: Kernels) -> Logits:
-        return Logits(values := self(x, kernels), kernels.peaks(values, self.ids.start))
-
     def rows_at_once(self, device: torch.device) -> int:
         return max(1, _MOST_LOGITS[device.type] // self.vocabulary)
+
+
+class Logits(NamedTuple):
+    values: Tensor  # [rows, this rank's ids]
+    peaks: Tensor  # as `Kernels.peaks` gives them
+
+    @classmethod
+    def of(cls, head: Head, x: Tensor, kernels: Kernels) -> "Logits":
+        """The head may be a user's operator, whose result has any type and strides."""
+        values = head(x, kernels).float().contiguous()
+        return cls(values, kernels.peaks(values, head.ids.start))

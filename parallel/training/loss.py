@@ -11,8 +11,6 @@ from models.layers.vocabulary import Head
 from parallel.sampler import AllGather
 from parallel.training.messages import Example, Objective
 
-_MOST_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 26}
-
 
 class Scored(NamedTuple):
     logprobs: Tensor  # of the targets
@@ -43,7 +41,7 @@ def score(
     shares, advantages = torch.tensor(weights, dtype=torch.float32, device=hidden.device).unbind(1)
 
     logprobs, gaps, grad = torch.empty_like(shares), torch.zeros_like(shares), torch.zeros_like(hidden)
-    at_once = max(1, _MOST_LOGITS[hidden.device.type] // head.vocabulary)
+    at_once = head.rows_at_once(hidden.device)
     for some in (slice(first, first + at_once) for first in range(0, len(rows), at_once)):
         x = hidden[rows[some]].requires_grad_(learn)
         with torch.set_grad_enabled(learn):

@@ -29,7 +29,7 @@ def ladder(monkeypatch):
     sizes, record = [], CpuKernels.record
 
     def noting(kernels, step):
-        sizes.append(step.args[1].n_tokens)
+        sizes.append(step.args[0])
         return record(kernels, step)
 
     monkeypatch.setattr(CpuKernels, "record", noting)

@@ -87,6 +87,21 @@ def test_an_operator_can_stand_for_any_layer_and_is_not_in_training_mode(zoo):
     assert row["logprobs"] == pytest.approx(specimen.logprobs, abs=EXACT_TOLERANCE)
 
 
+class Favouring(Wrapped):
+    def forward(self, *arguments):
+        logits = super().forward(*arguments).T.contiguous().T.bfloat16()
+        logits[:, 7] += 1000
+        return logits
+
+
+@pytest.mark.parametrize("name", ["^head$", r"^head\.output$"])
+def test_tokens_are_drawn_from_what_an_operator_makes_of_the_logits(zoo, name):
+    rules = [{"match": {"name": name}, "replace": {"class": f"{__name__}.Favouring"}}]
+    with Engine(zoo.get("llama").path, placement=rules, threads=1) as engine:
+        rows = engine.generate([{"prompt_ids": PROMPT}] * 2, max_tokens=3, ignore_eos=True)
+    assert [row["token_ids"] for row in rows] == [[7, 7, 7]] * 2
+
+
 def test_weights_that_an_operator_drops_are_not_loaded(zoo):
     rules = [{"match": {"name": r"^blk\.2\.second_norm$"}, "replace": {"class": "torch.nn.Identity"}}]
     with Engine(zoo.get("llama").path) as whole, Engine(zoo.get("llama").path, placement=rules) as engine:
