@@ -50,6 +50,8 @@ class Pipeline:
         self.fallbacks = sorted({name for reply in replies for name in reply["fallbacks"]})
         if self.fallbacks:
             log.warning("These run on the slow reference kernels: %s.", ", ".join(self.fallbacks))
+        if cause := next(filter(None, (reply["unshared"] for reply in replies)), None):
+            log.warning("The ranks of a host talk through gloo, which is slower than shared memory: %s", cause)
         return min(reply["most_pages"] for reply in replies)
 
     def _warn_of_split_stages(self) -> None:

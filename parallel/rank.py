@@ -57,10 +57,11 @@ class Rank:
         self._started = 0.0
 
     def connect(self) -> dict[str, Any]:
-        """Gives the most pages that this rank has room for, and its fallbacks."""
+        """Gives the most pages that this rank has room for, and what will make it slow."""
         with self._memory_for("its links to other ranks", "Raise mapping.pp_size or mapping.tp_size"):
             self._links = Links(self.mapping, self.place, self.device, self._stopwatch)
-        return {"most_pages": self.holding.most_pages(), "fallbacks": self.holding.fallbacks}
+        held = self.holding
+        return {"most_pages": held.most_pages(), "fallbacks": held.fallbacks, "unshared": self._links.unshared}
 
     def start(self, pages: int, record: bool) -> None:
         """`record` must be the same on all ranks, since recording pads the batches that they exchange."""
@@ -120,7 +121,7 @@ class Rank:
             self.kernels.on_host(self._links.summing(x))
 
     def keep(self, works: list[dist.Work]) -> None:
-        """Hold sends until they must be over: a step has at most two lots, and a replica pp_size steps under way."""
+        """Hold the latest sends: two lots a step, for a step on each stage of each replica."""
         self._sending.append(works)
         if len(self._sending) > 2 * self.mapping.pp_size * self.mapping.dp_size:
             wait(self._sending.popleft())

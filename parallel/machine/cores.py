@@ -4,7 +4,7 @@ import math
 import os
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -74,19 +74,17 @@ def polite_threads() -> Iterator[None]:
 
     gloo's spins while it cannot get a lock. Had it pushed off the holder, it would spin for a whole time slice.
     """
-    if sys.platform != "linux" or os.sched_getscheduler(0) != os.SCHED_OTHER:
+    with ExitStack() as stack:
+        with suppress(OSError):  # a sandbox may refuse
+            if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # new threads inherit this one's
+                stack.callback(os.sched_setscheduler, 0, os.SCHED_OTHER, os.sched_param(0))
         yield
-        return
-    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # of this thread, from which new ones inherit it
-    try:
-        yield
-    finally:
-        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
 def _move_threads(cpus: list[int]) -> None:
     for thread in psutil.Process().threads():
-        with suppress(ProcessLookupError):
+        with suppress(OSError):  # it has ended, or a sandbox refuses
             os.sched_setaffinity(thread.id, cpus)
 
 

@@ -24,7 +24,7 @@ def bind(kind: str, threads: int | None, place: Place) -> torch.device:
     if cards < (1 if place.by_srun else place.local_size):
         raise UserError(
             f"device=cuda needs a card for each of this host's {place.local_size} rank(s), and PyTorch sees {cards}. "
-            "Use fewer ranks, or device=cpu."
+            + ("Use fewer ranks, or device=cpu." if cards else "Install a CUDA build of PyTorch, or use device=cpu.")
         )
     torch.cuda.set_device(place.local_rank % cards)
     return torch.device("cuda", place.local_rank % cards)

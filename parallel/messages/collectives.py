@@ -1,8 +1,8 @@
 """Sums and gathers over the ranks of a stage."""
 
-import logging
 import secrets
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -15,14 +15,14 @@ from models.kernels.cpu.library import NotBuiltError, installed_library
 from parallel.machine.stopwatch import Stopwatch
 from parallel.messages.world import talking_to, wait
 
-log = logging.getLogger(__name__)
-
 # Bytes from a host, in one round. Past that, a ring's many rounds of small parts are the quicker.
 _MOST_SENT_WHOLE = 1 << 19
 
 
 class Collectives:
     """Those of torch.distributed, which is all that cards need."""
+
+    unshared: str | None = None  # why this rank cannot share memory with the others of its host
 
     def __init__(self, group: Any, stopwatch: Stopwatch) -> None:
         self._group, self._stopwatch = group, stopwatch
@@ -67,16 +67,24 @@ class CpuCollectives(Collectives):
         number, shared = secrets.randbits(63), True
         try:
             if first == self._index and count > 1:
-                shared = _attempt(partial(make_board, number, count))
+                shared = self._attempt(partial(make_board, number, count))
             theirs = int(super().gather(torch.tensor([number]))[first])
 
             def attach() -> None:
                 self._board = Board(installed_library(), theirs, self._index - first, count)
 
-            shared = count == 1 or (shared and _attempt(attach))
+            shared = count == 1 or (shared and self._attempt(attach))
             return bool(super().gather(torch.tensor([shared])).all())
         finally:
-            board_file(number).unlink(missing_ok=True)  # now, since a rank that is killed cannot
+            with suppress(OSError):  # most ranks have made none
+                board_file(number).unlink()  # now, since a rank that is killed cannot
+
+    def _attempt(self, action: Callable[[], None]) -> bool:
+        try:
+            action()
+        except (OSError, ValueError, NotBuiltError) as error:
+            self.unshared = str(error)
+        return self.unshared is None
 
     def summing(self, x: Tensor) -> Callable[[], None]:
         if self._board is not None and len(self._firsts) == 1:
@@ -114,12 +122,3 @@ class CpuCollectives(Collectives):
         x.zero_()
         for term in terms.values():  # in one order, so that all get the same bits
             x += term
-
-
-def _attempt(action: Callable[[], None]) -> bool:
-    try:
-        action()
-    except (OSError, ValueError, NotBuiltError) as error:
-        log.warning("The ranks of this host talk through gloo, which is slower than shared memory: %s", error)
-        return False
-    return True

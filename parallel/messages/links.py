@@ -42,6 +42,10 @@ class Links:
         if self.next is not None:
             wait([self.post(torch.zeros(1, 1, device=device))])
 
+    @property
+    def unshared(self) -> str | None:
+        return None if self._collectives is None else self._collectives.unshared
+
     def open_for_training(self) -> None:
         mapping = self._mapping
         if mapping.dp_size > 1:

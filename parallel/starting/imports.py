@@ -18,6 +18,7 @@ def preload_torch() -> None:
     """
     if "torch" in sys.modules or (spec := importlib.util.find_spec("torch")) is None or spec.origin is None:
         return
+    _unbind_openmp()
     folder = Path(spec.origin).with_name("lib")
     dlopen = ctypes.CDLL(None).dlopen  # unlike `CDLL(path)`, it lets other threads run
     dlopen.restype = ctypes.c_void_p
@@ -35,9 +36,16 @@ def importing_torch() -> Iterator[None]:
     if "torch" in sys.modules:
         yield
         return
+    _unbind_openmp()
     gc.disable()
     try:
         yield
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _unbind_openmp() -> None:
+    """Ranks share out the cores themselves. OpenMP would bind them all to the first one as it loads."""
+    for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"):
+        os.environ.pop(name, None)

@@ -37,6 +37,7 @@ def check(rank, hosts, messages):
     dist.isend = isend
     assert len(sent) == messages[rank]
     collectives.close()
+    return collectives.unshared
 
 
 def check_recording_and_loss(rank):
@@ -68,9 +69,11 @@ def main(rank):
     dist.init_process_group("gloo", rank=rank, world_size=4, store=dist.FileStore(str(FOLDER / "store"), -1))
     board._FOLDER = FOLDER
     for hosts, messages in {"aaaa": [0] * 4, "aabb": [1, 0, 1, 0], "abbc": [2, 2, 0, 2], "abcd": [3] * 4}.items():
-        check(rank, hosts, messages)
+        assert check(rank, hosts, messages) is None
     board._FOLDER = FOLDER / "absent" if rank == 1 else FOLDER
-    check(rank, "aaaa", [3] * 4)
+    assert ("absent" in (check(rank, "aaaa", [3] * 4) or "")) == (rank == 1)
+    board._FOLDER = Path(__file__)  # where even removing a file that is not there fails
+    assert "Not a directory" in check(rank, "aaaa", [3] * 4)
     board._FOLDER = FOLDER
     check_recording_and_loss(rank)
 

@@ -1,4 +1,6 @@
+import errno
 import os
+import subprocess
 import sys
 import threading
 
@@ -76,3 +78,24 @@ def test_only_threads_that_start_inside_stay_polite():
         (inside := threading.Thread(target=done.wait, daemon=True)).start()
     assert [os.sched_getscheduler(thread) for thread in (inside.native_id, 0)] == [os.SCHED_BATCH, os.SCHED_OTHER]
     done.set()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_a_sandbox_may_refuse_policies_and_pinning(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EINVAL, "Invalid argument")
+
+    before = os.sched_getscheduler(0), os.sched_getaffinity(0)
+    for name in ("sched_setscheduler", "sched_setaffinity"):
+        monkeypatch.setattr(os, name, refuse)
+    with polite_threads(), pinned(Place(0, 2, 0, 2), threads=1):
+        assert (os.sched_getscheduler(0), os.sched_getaffinity(0)) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+def test_openmps_own_binding_leaves_a_rank_all_its_cores():
+    lines = "from parallel.starting.imports import importing_torch", "with importing_torch(): import os, torch"
+    program = "\n".join([*lines, "print(sorted(os.sched_getaffinity(0)))"])
+    env = os.environ | {"OMP_PROC_BIND": "true", "OMP_PLACES": "cores"}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=env, text=True)
+    assert printed.strip() == str(sorted(os.sched_getaffinity(0)))
