@@ -10,6 +10,9 @@ from contextlib import suppress
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
+from launcher.settings import Config, leaves
+from models.errors import UserError
+
 log = logging.getLogger(__name__)
 
 # These name folders of conf/ too, so Hydra would refuse a path. It does not take {file:PATH} for a preset.
@@ -17,6 +20,7 @@ PRESET_OR_FILE = ("placement", "cluster")
 WRITTEN = ("output", "report", "trace", "sbatch")
 
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
+_KEYS = {name for name, _, _ in leaves(Config())}
 _TAKE_A_VALUE = {
     "--cfg",
     "-c",
@@ -37,6 +41,8 @@ def protect(arguments: list[str]) -> list[str]:
     overrides: list[str] = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if argument.startswith("-") or before in _TAKE_A_VALUE or (before in ("--info", "-i") and "=" not in argument):
+            if argument.startswith("--") and (key := argument[2:].partition("=")[0]) in _KEYS:
+                raise UserError(f"There is no flag --{key}. Arguments are key=value, as in model=m.gguf.")
             flags.append(argument)
         else:
             overrides.append(_rewrite(argument, sweep))
@@ -70,6 +76,8 @@ def _rewrite(argument: str, sweep: bool) -> str:
 def _stop_list(value: str) -> str:
     """One text, a JSON list, or a list in Hydra's grammar."""
     if not (value.startswith("[") and value.endswith("]")):
+        if re.search(r"\\[nt]", value):
+            log.warning("sampling.stop=%s keeps its backslash. For a line break, write '[\"\\n\"]'.", value)
         return f"[{_text(value)}]"
     with suppress(ValueError, RecursionError):
         if all(isinstance(item, str) for item in json.loads(value)):

@@ -24,6 +24,7 @@ from launcher.settings.server import default_sampling
 from launcher.usage import usage
 from models.errors import UserError
 from parallel.starting.imports import preload_torch
+from parallel.watchdog.given import release
 
 
 class _PastHydra(BaseException):
@@ -51,7 +52,7 @@ def compose_all() -> list[Config]:
 
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         sys.argv.append(f"hydra.sweep.dir='{folder}'")
-        with suppress(SystemExit):  # a flag such as --version, or a bad one
+        with suppress(SystemExit):  # a flag such as --info, or a bad one
             for_each_job(note)
     return configs
 
@@ -63,6 +64,9 @@ def for_each_job(job: Callable[[Config], int], submitted: Callable[[Config], obj
     """
     if not {"--help", "-h"}.isdisjoint(sys.argv[1:]):  # Hydra would take as long again to compose a config for it
         print(usage())
+        return 0
+    if "--version" in sys.argv[1:]:  # Hydra would give its own
+        print("ggufrun", release("ggufrun"))
         return 0
     os.environ["HYDRA_FULL_ERROR"] = "1"  # have Hydra raise, where it would print and exit
     if not any(word.startswith("-") or word == "task=tokenize" for word in sys.argv[1:]):
@@ -136,8 +140,8 @@ def _explain(error: BaseException) -> UserError:
             return unknown_key(cause.full_key)
         if isinstance(cause, OverrideParseException):
             return UserError(
-                f"Cannot read the argument {cause.override!r}. Arguments are key=value, and a text with spaces "
-                'needs the shell\'s quotes: prompt="Hello there".'
+                f"Cannot read the argument {cause.override!r}. Arguments are key=value, as in task=serve, and a text "
+                'with spaces needs the shell\'s quotes: prompt="Hello there".'
             )
         if isinstance(cause, OmegaConfBaseException) and cause.full_key:
             return UserError(f"{cause.full_key} is not valid: {str(cause).splitlines()[0]}. --help lists the keys.")

@@ -18,7 +18,9 @@ T = TypeVar("T")
 class Rows:
     def __init__(self, config: Config, may_resume: bool = False) -> None:
         if (config.prompt is None) == (config.input is None):
-            raise UserError(f'task={config.task} takes either prompt="some text" or input=rows.jsonl. Give one.')
+            raise UserError(
+                f'task={config.task} takes either prompt="some text" or input=rows.jsonl. Give one, or see --help.'
+            )
         self.paths, self._config = Paths(config, may_resume and config.input is not None), config
         self.reader = None if self.paths.input is None else Reader(self.paths.input)
         if self.paths.resumable and self.reader is not None and self.reader.digest is None:

@@ -1,6 +1,7 @@
 """The bodies of requests, after OpenAI's specification. What is not here is refused."""
 
 import codecs
+import difflib
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
@@ -74,7 +75,9 @@ class Body(BaseModel):
             error = failure.errors(include_input=False)[0]
         param = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:100]}" for part in error["loc"])[1:]
         if error["type"] == "extra_forbidden":
-            raise ApiError(400, f"{param} is not supported. Leave it out.", param, "unsupported_parameter")
+            close = difflib.get_close_matches(param, cls.model_fields, 1, cutoff=0.85)
+            advice = f"Did you mean {close[0]}?" if close else "Leave it out."
+            raise ApiError(400, f"{param} is not supported. {advice}", param, "unsupported_parameter")
         if error["type"] == "missing":
             raise ApiError(400, f"{param} is missing.", param, "missing_required_parameter")
         problem = error["msg"].removeprefix("Value error, ")

@@ -1,9 +1,13 @@
+import logging
+
 from launcher.runs.paths import Paths
 from launcher.settings import Config
 from models.convert import DEFAULT_QUANT
 from models.convert.writer import convert
 from models.errors import UserError
 from models.sources.locate import locate_safetensors
+
+log = logging.getLogger(__name__)
 
 
 def run(config: Config) -> int:
@@ -12,4 +16,5 @@ def run(config: Config) -> int:
         raise UserError("task=convert needs a file to write. Pass output=model.gguf.")
     folder, tag = locate_safetensors(config.model)
     convert(folder, output, config.convert.type or tag or DEFAULT_QUANT, last_check=paths.check_output)
+    log.info("Wrote %s.", output)
     return 0

@@ -104,7 +104,8 @@ def _figures(plan: Plan, rank: int) -> dict[str, Any]:
 def _ranks(plan: Plan) -> Table:
     tokens = plan.footprints[0].job.cache_tokens.wanted
     columns = "rank", "node", "device", "layers", "weights", "on device", "step", "cache", "headroom", "peak RAM"
-    table = _table(f"Memory, with a cache of up to {tokens} tokens. Step and peak RAM are estimates.", *columns)
+    title = f"Memory, with up to {tokens} tokens of cache; more comes out of headroom. Step and peak RAM are estimates."
+    table = _table(title, *columns)
     for rank, (seat, footprint) in enumerate(zip(plan.seats, plan.footprints, strict=True)):
         layers, cache = footprint.stage.layers, footprint.wanted_cache_bytes
         held = footprint.weight_bytes, footprint.residency.device_bytes, footprint.step_bytes, cache

@@ -57,6 +57,8 @@ def repo_and_tag(spec: str) -> tuple[str, str | None]:
 def _local(spec: str, any_part: bool = False) -> Iterator[Path]:
     if not spec:
         raise UserError("model= is empty. Give a GGUF file, a folder or hf:org/repo.")
+    if spec.startswith(("http://", "https://")):
+        raise UserError(f"model={spec} is an address. For a Hugging Face repository, write model=hf:org/repo[:QUANT].")
     path = user_path(spec).absolute()
     try:
         if any_part and not path.exists():  # a host may hold only the parts that it loads from

@@ -18,11 +18,11 @@ def given_guard(patience_s: float | None = None) -> Guard:
     assert place is not None
     meeting = given_meeting(place)
     patience_s = patience_s or (SAME_HOST_S if meeting.master is None else _ACROSS_HOSTS_S)
-    versions = {"ggufrun": f"{_release('ggufrun')} (sources {_sources(ROOT)})", "torch": _release("torch")}
+    versions = {"ggufrun": f"{release('ggufrun')} (sources {_sources(ROOT)})", "torch": release("torch")}
     return Guard(place, meeting, patience_s, versions)
 
 
-def _release(package: str) -> str:
+def release(package: str) -> str:
     with suppress(metadata.PackageNotFoundError):
         return metadata.version(package).split("+")[0]
     return "not installed"

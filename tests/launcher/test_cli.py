@@ -173,6 +173,7 @@ def test_what_may_be_a_slip_gets_a_warning(llama):
     done = llama("task=tokenize", "input=in.jsonl", "sampling.stop=[/INST]")
     assert done.status == 0 and len(done.err.splitlines()) == 3
     assert all(word in done.err for word in ("'USER'", "'max_tokens'", '["[/INST]"]'))
+    assert r'["\n"]' in llama("task=tokenize", "prompt=a", r"sampling.stop=\n").err
 
 
 def test_indented_json_is_not_taken_for_rows(llama):
@@ -215,7 +216,9 @@ def test_the_input_is_never_the_output(llama):
         (["task=tokenize", "metadata.bogus=1"], ["metadata.bogus"]),
         (["mapping=pp9"], ["mapping/pp9", "pp2"]),
         (["there"], ["'there'", "quotes"]),
+        (["--model", "m.gguf"], ["--model", "key=value"]),
         (["model=absent.gguf"], ["absent.gguf"]),
+        (["model=https://example.org/org/repo"], ["https://example.org/org/repo", "hf:org/repo"]),
         (["input=rows.jsonl"], ["either prompt"]),
         (["output=no/folder.jsonl"], ["no/folder.jsonl"]),
         (["output=/dev/full"], ["/dev/full", "No space"]),
@@ -247,6 +250,7 @@ def test_stop_texts(ggufrun, monkeypatch, typed, stops):
 
 def test_help_and_cfg(ggufrun):
     assert "mapping.pp_size" in ggufrun("--help").out
+    assert ggufrun("--version").out.startswith("ggufrun ")
     shown = ggufrun("mapping=pp2_tp2", "--cfg", "job", "prompt=a, b")
     assert shown.status == 0 and "tp_size: 2" in shown.out and "prompt: a, b" in shown.out
     assert not list(Path().iterdir())

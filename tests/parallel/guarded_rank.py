@@ -14,7 +14,7 @@ from parallel.watchdog.guard import Guard
 if "HOST" in os.environ:
     socket.gethostname = lambda: os.environ["HOST"]
 if "RELEASE" in os.environ:
-    given._release = lambda _: os.environ["RELEASE"]
+    given.release = lambda _: os.environ["RELEASE"]
 
 Guard.owns_process = True
 guard = given.given_guard()

@@ -67,6 +67,7 @@ def test_bad_requests_are_refused_and_harm_no_other(server, subtests):
         (CHAT, iter([b" " * MAX_BODY_BYTES, b" "]), 413, "MiB"),
         (CHAT, {}, 400, "messages is missing"),
         (CHAT, {"messages": []}, 400, "messages"),
+        (CHAT, HELLO | {"max_token": 2}, 400, "Did you mean max_tokens?"),
         (CHAT, saying(None), 400, "no content"),
         (CHAT, saying("a", role="robot"), 400, "messages[0].role"),
         (CHAT, saying([{"type": "image_url", "image_url": {"url": "a.png"}}]), 400, "messages[0].content[0].type"),
