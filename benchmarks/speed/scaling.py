@@ -17,8 +17,8 @@ from models.weights.parts import read_model
 CASES = {
     "tp": WORK["decode"],
     "pp-prefill": Work(1, 1, 2048, 1),
-    "pp-batch": Work(32, 32, 4, 24),
-    "dp": Work(32, 16, 4, 24),
+    "pp-batch": Work(32, 32, 8, 48),
+    "dp": Work(32, 16, 8, 48),
 }
 
 
