@@ -11,6 +11,7 @@ import time
 from collections import defaultdict
 from contextlib import closing
 from functools import partial
+from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -27,6 +28,11 @@ from parallel.planner.request import MappingRequest
 from parallel.step import Step
 
 Requests = list[tuple[int, int]]  # the tokens of a prompt, and of its answer
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    busy: float  # the ranks' mean share of them, which a machine whose speed drifts changes less
 
 
 class Calibration:
@@ -84,12 +90,20 @@ def on_one_rank(
     return seconds, Calibration(timed)
 
 
-def simulated(runtime: Runtime, limits: Limits, requests: Requests, fit: Calibration, cost: Sends) -> float:
+def real(runtime: Runtime, requests: Requests) -> Outcome:
+    def computed() -> float:
+        return statistics.fmean(rank["compute_s"] for rank in runtime.report()["ranks"])
+
+    before, seconds = computed(), run(runtime, runtime.loop, requests)
+    return Outcome(seconds, (computed() - before) / seconds)
+
+
+def simulated(runtime: Runtime, limits: Limits, requests: Requests, fit: Calibration, cost: Sends) -> Outcome:
     plan = runtime.loaded.plan
     times = partial(fit.stage_times, stage_costs(plan.mapping, plan.seats, plan.largest))
     pipeline = VirtualPipeline(plan, runtime.vocabulary, cost, times=times)
     run(runtime, Loop(pipeline, schedulers_for(plan, limits, runtime.loaded.pages)), requests)
-    return pipeline.now
+    return Outcome(pipeline.now, statistics.fmean(pipeline.busy) / pipeline.now)
 
 
 def main() -> None:
@@ -114,16 +128,16 @@ def main() -> None:
     alone, fit = on_one_rank(config(), works, more)
 
     mappings = [MappingRequest(pp_size=2, pp_partition=layers) for layers in given.partition or [None]]
-    table = Table("mapping", "work", "one rank, s", "real, s", "speed-up", "simulated, s", "error", box=None)
+    table = Table("mapping", "work", "one rank, s", "real, s", "simulated, s", "real busy", "simulated busy", box=None)
     for mapping in [*mappings, MappingRequest(dp_size=2)]:
         with closing(Runtime(config(mapping=mapping))) as runtime:
             run(runtime, runtime.loop, [(8, 2)] * 2)
             name = "dp=2" if mapping.dp_size else f"pp={runtime.mapping.pp_partition}"
             for work, requests in works.items():
                 if len(requests) >= runtime.mapping.dp_size:
-                    real, guess = run(runtime, runtime.loop, requests), simulated(runtime, limits, requests, fit, cost)
-                    figures = (f"{figure:.2f}" for figure in (alone[work], real, alone[work] / real, guess))
-                    table.add_row(name, work, *figures, f"{guess / real - 1:+.0%}")
+                    both = real(runtime, requests), simulated(runtime, limits, requests, fit, cost)
+                    times = (f"{seconds:.2f}" for seconds in (alone[work], *(each.seconds for each in both)))
+                    table.add_row(name, work, *times, *(f"{each.busy:.0%}" for each in both))
     Console(width=120).print(table)
 
 
