@@ -1,5 +1,6 @@
 """Stands in for `Pipeline` on a virtual clock. The stages' time is estimated; Python's is spent, and measured."""
 
+import gc
 import json
 import random
 import time
@@ -104,8 +105,10 @@ class VirtualPipeline:
     def paused(self) -> Iterator[None]:
         """Brings the clock up to date, and stops it."""
         self._spend(self._scale * (time.thread_time() - self._mark))
+        gc.disable()  # a collection of rank 0's heap is its own work, and no follower's
         yield
         self._mark = time.thread_time()
+        gc.enable()
 
     def _spend(self, seconds: float, sending: bool = False) -> None:
         self.now += seconds
