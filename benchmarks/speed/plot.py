@@ -24,10 +24,11 @@ def main() -> None:
             ratios = rates[place] / rates[1:].max(0)
             bars = panel.bar(np.arange(len(own)) + 0.28 * (place - 1), ratios, 0.26, color=colour, label=name)
             if name == "ggufrun":
-                panel.bar_label(bars, fmt="%.2f")
+                panel.bar_label(bars, [row["Ratio to the better"] for row in own])
         panel.set(title=file, xticks=range(len(own)), xticklabels=[row["Work"] for row in own])
+        panel.margins(y=0.1)
         panel.spines[["top", "right"]].set_visible(False)
-    panels[0].set_ylabel("Speed, with the better peer as 1")
+    panels[0].set_ylabel("Speed; the better peer is 1")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
 
