@@ -1,8 +1,8 @@
 """Sums and gathers over the ranks of a stage."""
 
 import secrets
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -64,27 +64,26 @@ class CpuCollectives(Collectives):
     def _share_memory(self, hosts: Sequence[str]) -> bool:
         """Whether all could. Containers may have one host name and no memory in common."""
         first, count = hosts.index(hosts[self._index]), hosts.count(hosts[self._index])
-        number, shared = secrets.randbits(63), True
+        number = secrets.randbits(63)
         try:
             if first == self._index and count > 1:
-                shared = self._attempt(partial(make_board, number, count))
+                with self._noting_failure():
+                    make_board(number, count)
             theirs = int(super().gather(torch.tensor([number]))[first])
-
-            def attach() -> None:
-                self._board = Board(installed_library(), theirs, self._index - first, count)
-
-            shared = count == 1 or (shared and self._attempt(attach))
-            return bool(super().gather(torch.tensor([shared])).all())
+            if count > 1 and self.unshared is None:
+                with self._noting_failure():
+                    self._board = Board(installed_library(), theirs, self._index - first, count)
+            return bool(super().gather(torch.tensor([self.unshared is None])).all())
         finally:
             with suppress(OSError):  # most ranks have made none
                 board_file(number).unlink()  # now, since a rank that is killed cannot
 
-    def _attempt(self, action: Callable[[], None]) -> bool:
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
         try:
-            action()
+            yield
         except (OSError, ValueError, NotBuiltError) as error:
             self.unshared = str(error)
-        return self.unshared is None
 
     def summing(self, x: Tensor) -> Callable[[], None]:
         if self._board is not None and len(self._firsts) == 1:
