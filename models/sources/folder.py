@@ -41,7 +41,10 @@ def _models(folder: Path, names: list[str]) -> list[str]:
 
 
 def _is_auxiliary(path: Path) -> bool:
-    keys = read_header(path).metadata
+    try:
+        keys = read_header(path).metadata
+    except UserError:  # it must not hide the folder's other files. If it is chosen, loading says what is wrong
+        return False
     kind, architecture = keys.get("general.type", str, "model"), keys.get("general.architecture", str, "")
     return kind in ("adapter", "mmproj", "imatrix") or architecture in (ENCODER, *DRAFTERS)
 

@@ -46,6 +46,14 @@ def test_a_folder_chooses_among_quantizations_as_a_repository_does(tmp_path):
         locate(f"{tmp_path}:Q8_0")
 
 
+def test_an_unreadable_quantization_does_not_hide_the_others(tmp_path):
+    whole = write(tmp_path / "m-Q4_K_M.gguf")
+    (tmp_path / "m-Q8_0.gguf").write_bytes(whole.read_bytes()[:30])  # still downloading
+    assert locate(str(tmp_path)) == locate(f"{tmp_path}:Q4_K_M") == whole
+    with pytest.raises(UserError, match=r"m-Q8_0\.gguf is truncated"):
+        read_header(locate(f"{tmp_path}:Q8_0"))
+
+
 def test_a_folder_with_no_model_or_several(tmp_path):
     with pytest.raises(UserError, match="holds no model"):
         locate(str(tmp_path))
