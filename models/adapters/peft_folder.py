@@ -45,11 +45,9 @@ _UNSUPPORTED = (
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "astra", "lora_ga")
 # The modules of transformers that can be trained here, by the names of their weights in a GGUF block.
 MODULES = {
-    **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "q_a", "q_b", "kv", "kv_b")},
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "q_a", "q_b", "kv_b")},
     "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
     "attn_output": "self_attn.o_proj",
-    "attn_output_b": "self_attn.o_b_proj",
-    **{f"attn_compressor_{name}": f"self_attn.compressor.{name}_proj" for name in ("kv", "gate")},
     **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
     **{f"ffn_{name}_shexp": f"mlp.{{shared}}.{name}_proj" for name in ("gate", "up", "down")},
 }
@@ -63,7 +61,7 @@ class _Settings(BaseModel):
     alpha_pattern: dict[str, FiniteFloat] | None = None
 
     def scale(self, module: str, rank: int) -> float:
-        """The rank is that of the tensors, which already follow rank_pattern."""
+        """`module` is named as peft saved it. The rank is that of the tensors, which already follow rank_pattern."""
         matching = (
             alpha
             for pattern, alpha in (self.alpha_pattern or {}).items()
@@ -117,8 +115,7 @@ def _read_lora(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor],
         if _NOT_FOR_TEXT.search(key):
             continue
         if (match := _FACTOR.fullmatch(key)) and tensor.dim() == 2 and tensor.numel():
-            # A model that also takes images has its text half one level down.
-            pairs[match["module"].replace(".language_model.", ".").removeprefix(_PREFIX)][match["which"]] = tensor
+            pairs[match["module"].removeprefix(_PREFIX)][match["which"]] = tensor
         else:
             raise _unsupported(folder, f"has the tensor {key}")
 
@@ -131,7 +128,7 @@ def _read_lora(folder: Path, config: dict[str, Any], tensors: dict[str, Tensor],
         if module.removesuffix(".base_layer").endswith(".experts"):
             module, a, b = _of_all_experts(module.removesuffix(".base_layer"), a, b, family)
         # A name that the model lacks is kept, to be told as a mismatch.
-        name = "output" if module == "lm_head" else _gguf_name(module, names, family) or module
+        name = _gguf_name(_in_text_model(module), names, family) or module
         if family.ignores(f"{name}.weight"):
             continue
         a, b = (b.T, a.T) if name == "token_embd" else _reordered(name, a, b, family, to_gguf=True)
@@ -152,7 +149,14 @@ def tensor_names(architecture: str, layers: int) -> gguf.TensorNameMap:
     return gguf.get_tensor_name_map(known[_NAMED_LIKE.get(architecture, architecture)], layers)
 
 
+def _in_text_model(module: str) -> str:
+    """A model that also takes images has its text half one level down."""
+    return module.replace("language_model.", "")
+
+
 def _gguf_name(module: str, names: gguf.TensorNameMap, family: Family) -> str | None:
+    if module == "lm_head":
+        return "output"
     own = {original: kind for kind, original in family.original_modules.items()}
     module = _EXPERT.sub("", module)
     if (found := _IN_LAYER.fullmatch(module)) and found["module"] in own:
@@ -167,7 +171,7 @@ def _gguf_name(module: str, names: gguf.TensorNameMap, family: Family) -> str | 
 
 def _of_all_experts(module: str, a: Tensor, b: Tensor, family: Family) -> tuple[str, Tensor, Tensor]:
     """transformers 5 stacks a layer's experts. peft joins their ranks, and only the shape says which weight it is."""
-    keys = family.keys.of_layer(int(found["layer"]) if (found := _IN_LAYER.fullmatch(module)) else 0)
+    keys = family.keys.of_layer(int(found["layer"]) if (found := _IN_LAYER.fullmatch(_in_text_model(module))) else 0)
     count = keys.get("expert_count", int, 0)
     inner = keys.get("expert_feed_forward_length", int, keys.get("feed_forward_length", int, 0))
     if count < 1 or len(a) % count:

@@ -13,6 +13,9 @@ from launcher import Engine, UserError, convert
 from launcher.batch.prompts import Prompt
 from launcher.engine.adapters import BASE
 from launcher.settings import Sampling
+from models.adapters.loading import read_adapter
+from models.families import family_of
+from models.weights.parts import read_model
 from tests import tiny
 from tests.adapting import logprobs_of, with_lora
 from tests.marks import slow
@@ -108,6 +111,16 @@ def test_an_adapter_for_each_expert(zoo, tmp_path, form):
         save_file(tensors, (lora := tmp_path) / "adapter_model.safetensors")
         (lora / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 3, "lora_alpha": 6}))
     assert_runs_like(model, zoo.get("qwen3moe").path, lora)
+
+
+@pytest.mark.parametrize("text_half", ["model", "model.language_model", "language_model.model"])
+def test_alpha_pattern_matches_the_names_that_peft_saved(zoo, tmp_path, text_half):
+    module = f"{text_half}.layers.1.self_attn.v_proj"
+    tensors = {f"base_model.model.{module}.lora_{which}.weight": torch.ones(2, 2) for which in "AB"}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "lora_alpha": 2, "alpha_pattern": {module: 6}}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+    assert read_adapter(tmp_path, family_of(read_model(zoo.get("llama").path))).factors["blk.1.attn_v"].scale == 3
 
 
 def test_a_gguf_adapter_of_the_embedding_with_no_alpha(zoo, tmp_path):
