@@ -79,11 +79,14 @@ class StageCost:
             )
             for item in footprint.residency.items
         )
-        self._mixing = footprint.stage.mixing_costs(footprint.cache_dtype)
+        stage = footprint.stage
+        self._mixing = stage.mixing_costs(footprint.cache_dtype)
+        # Those of hidden states. A mixer's own all-reduces are small, or occur once in a model.
+        self._all_reduces = sum(len(each.sums) for each in stage.blocks) - sum(len(m.inner_sums) for m in stage.mixers)
 
     def compute(self, work: Work) -> float:
         """With the all-reduces."""
-        reducing = 2 * len(self._footprint.stage.layers) * self.all_reduce(work.tokens)
+        reducing = self._all_reduces * self.all_reduce(work.tokens)
         return max(load * self._on(seat, work) for seat, load in self._loads) + reducing
 
     def all_reduce(self, tokens: float) -> float:

@@ -6,7 +6,7 @@ from launcher.settings.config import Config
 from models.families import family_of
 from models.weights.parts import read_model
 from parallel.planner.cluster import Cluster
-from parallel.planner.costs import stage_costs
+from parallel.planner.costs import Work, stage_costs
 from parallel.planner.plans import Planner
 from parallel.planner.request import MappingRequest, MemoryRequest
 
@@ -36,3 +36,14 @@ def test_an_all_reduce_costs_what_its_method_does(llama_8b, card, nodes, keys, e
     [plan] = planner.plans(MappingRequest(1, 8, dp_size=1), seats)
     [cost] = stage_costs(plan.mapping, plan.seats, plan.largest)
     assert [1e6 * cost.all_reduce(tokens) for tokens in (1, 2048)] == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize(("name", "a_layer"), [("llama", 2), ("command-r", 1), ("nemotron_h", 1), ("gemma4-moe", 3)])
+def test_a_layer_costs_as_many_all_reduces_as_it_makes(zoo, name, a_layer):
+    family, link = family_of(read_model(zoo.get(name).path)), {"bandwidth": 1, "latency": 1e7}  # which outweighs all
+    seats = Cluster.model_validate({"nodes": [{"memory": "1TiB", "ranks": 2, "link": link}]}).seats(
+        2, MemoryRequest(), 0
+    )
+    [plan] = Planner(job_for(Config(), family, "cpu", ()), family).plans(MappingRequest(1, 2, dp_size=1), seats)
+    [cost] = stage_costs(plan.mapping, plan.seats, plan.largest)
+    assert round(cost.compute(Work.even(1, 1, 0)) / cost.all_reduce(1)) == a_layer * family.n_layers
