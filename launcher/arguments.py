@@ -10,17 +10,13 @@ from contextlib import suppress
 
 from hydra.core.override_parser.types import Quote, QuotedString
 
-from launcher.settings import Config, leaves
+from launcher.settings import Config, Form, leaves
 from models.errors import UserError
 
 log = logging.getLogger(__name__)
 
-# These name folders of conf/ too, so Hydra would refuse a path. It does not take {file:PATH} for a preset.
-PRESET_OR_FILE = ("placement", "cluster")
-WRITTEN = ("output", "report", "trace", "sbatch")
-
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
-_KEYS = {name for name, _, _ in leaves(Config())}
+_FORMS = {name: key.metadata.get("form") for name, _, key in leaves(Config())}
 _TAKE_A_VALUE = {
     "--cfg",
     "-c",
@@ -41,7 +37,7 @@ def protect(arguments: list[str]) -> list[str]:
     overrides: list[str] = []
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if argument.startswith("-") or before in _TAKE_A_VALUE or (before in ("--info", "-i") and "=" not in argument):
-            if argument.startswith("--") and (key := argument[2:].partition("=")[0]) in _KEYS:
+            if argument.startswith("--") and (key := argument[2:].partition("=")[0]) in _FORMS:
                 raise UserError(f"There is no flag --{key}. Arguments are key=value, as in model=m.gguf.")
             flags.append(argument)
         else:
@@ -50,7 +46,7 @@ def protect(arguments: list[str]) -> list[str]:
 
 
 def typed_values(arguments: list[str]) -> dict[str, str]:
-    """By key. All of `metadata` is one key."""
+    """The values on the command line, by key. All of `metadata.*` counts as one key."""
     matches = filter(None, map(_OVERRIDE.fullmatch, arguments))
     return {re.sub(r"^metadata\..*", "metadata", match["key"]): match["value"].strip("'\"") for match in matches}
 
@@ -59,10 +55,11 @@ def _rewrite(argument: str, sweep: bool) -> str:
     if not (match := _OVERRIDE.fullmatch(argument)):
         return argument
     key, value = match["key"], match["value"]
+    form = _FORMS.get(key)
     if key == "sampling.stop":
         return f"{key}={_stop_list(value)}"
-    if key == "finetune.targets" and value[:1].isalpha() and not sweep:
-        return f"{key}=[{value}]"  # as other trainers take it: all-linear, or q_proj,v_proj
+    if form is Form.TEXTS and (value[:1].isalpha() or value == "*") and not (sweep and "," in value):
+        return f"{key}=[{','.join(_text(item.strip()) for item in value.split(','))}]"  # as in q_proj,v_proj
     if key == "sampling.response_format" and value != "null" and not re.match(r"\{\s*\w", value):
         return f"{key}={_text(value)}"  # JSON or a path, and not a dict in Hydra's grammar
     if key == "sampling.logit_bias":
@@ -70,15 +67,19 @@ def _rewrite(argument: str, sweep: bool) -> str:
     if key.startswith("metadata."):
         # Any key may be named, without Hydra's + for a new one.
         return f"++{key}={_text(value) if key.endswith('chat_template') else value}"
-    if key in (*PRESET_OR_FILE, "lora") and value.startswith(("[", "{")):
-        return f"{key}={{file:{_inert(value)}}}" if key in PRESET_OR_FILE else f"{key}={_inert(value)}"
-    if key in (*PRESET_OR_FILE, "lora", "model", "baseline", "input", "chat_template", "rollout.reward"):
-        items = value.split(",") if sweep else [value]
-        texts = [item if item == "null" and key not in ("model", "input") else _text(item) for item in items]
-        return f"{key}={','.join(f'{{file:{text}}}' if key in PRESET_OR_FILE else text for text in texts)}"
-    if sweep and key in WRITTEN:
+    if key == "engine.draft" and (sweep or value.startswith(("'", '"')) or "${" in value):
+        return argument  # Hydra's grammar, as in the scripts that task=plan of earlier releases wrote
+    if form in (Form.PATH, Form.PRESET_OR_FILE):
+        if value.startswith(("[", "{")) and (form is Form.PRESET_OR_FILE or key == "lora"):
+            texts = [_inert(value)]
+        else:
+            items = value.split(",") if sweep else [value]
+            texts = [item if item == "null" and key not in ("model", "input") else _text(item) for item in items]
+        # Hydra would look for a bare value among the presets, and refuse a path. `config` unwraps {file:VALUE}.
+        return f"{key}={','.join(text if form is Form.PATH else f'{{file:{text}}}' for text in texts)}"
+    if form is Form.OUTPUT and sweep:
         return f"{key}={_quoted(value)}"  # ${...} stays live, to give each job its own file
-    if key in ("prompt", "system", *WRITTEN):
+    if form in (Form.TEXT, Form.OUTPUT):
         return f"{key}={_text(value)}"
     return argument
 

@@ -17,10 +17,9 @@ from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, NoReturn
 
-from launcher.arguments import WRITTEN
 from launcher.config import JobFailed, compose_all, for_each_job
 from launcher.ending import handling_signals, requeue
-from launcher.settings import Config, flatten
+from launcher.settings import Config, Form, flatten, keys_of
 from models.errors import RankLost, UserError, is_out_of_memory, out_of_memory
 from parallel.launch.agent import Agent
 from parallel.launch.imports import importing_torch
@@ -132,7 +131,7 @@ def _follow(guard: Guard, own_configs: Callable[[], list[Config]]) -> int:
 
 def _compared(config: Config) -> dict[str, Any]:
     """Only rank 0 writes files, and their names may hold the time."""
-    return {key: value for key, value in flatten(asdict(config)).items() if key not in WRITTEN}
+    return {key: value for key, value in flatten(asdict(config)).items() if key not in keys_of(Form.OUTPUT)}
 
 
 class _Tasks:

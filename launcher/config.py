@@ -20,9 +20,9 @@ from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 from yaml import YAMLError
 
-from launcher.arguments import PRESET_OR_FILE, protect, typed_values
+from launcher.arguments import protect, typed_values
 from launcher.config_file import with_own_config
-from launcher.settings import Config, unknown_key, validate
+from launcher.settings import Config, Form, keys_of, unknown_key, validate
 from launcher.settings.presets import CONF
 from launcher.settings.server import default_sampling
 from launcher.settings.unused import among, check_unused
@@ -131,7 +131,7 @@ def _process() -> tuple[str, int]:
 
 def _frozen(composed: DictConfig, typed: dict[str, str]) -> Config:
     values = cast(dict, OmegaConf.to_container(composed, resolve=True))
-    for key in PRESET_OR_FILE:
+    for key in keys_of(Form.PRESET_OR_FILE):
         if isinstance(values.get(key), dict) and values[key].keys() == {"file"}:
             values[key] = values[key]["file"]
     config = validate(Config, values)
@@ -172,5 +172,6 @@ def _explain(error: BaseException) -> UserError:
                 'with spaces needs the shell\'s quotes: prompt="Hello there".'
             )
         if isinstance(cause, OmegaConfBaseException) and cause.full_key:
-            return UserError(f"{cause.full_key} is not valid: {str(cause).splitlines()[0]}. --help lists the keys.")
+            problem = str(cause).splitlines()[0].rstrip(".")
+            return UserError(f"{cause.full_key} is not valid: {problem}. --help lists the keys.")
     return UserError(re.split(r"\s*Config search path:", str(error))[0].strip())

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from hydra.core.config_store import ConfigStore
 from omegaconf import DictConfig, OmegaConf
 
+from launcher.settings import Form, keys_of
 from launcher.settings.presets import CONF
 from models.disk import user_path
 from models.errors import UserError
@@ -66,8 +67,9 @@ def _read(path: Path) -> DictConfig:
         raise UserError(f"Cannot read the config {path}: {error}. Correct it.") from error
     if not isinstance(own, DictConfig) or not (own.get("defaults") is None or OmegaConf.is_list(own.defaults)):
         raise UserError(f"The config {path} must hold lines such as `task: serve`, and defaults must be a list.")
-    sampling = own.get("sampling")
-    plain = isinstance(sampling, DictConfig) and not OmegaConf.is_interpolation(sampling, "stop")
-    if plain and isinstance(sampling.get("stop"), str):  # the schema takes only a list
-        sampling.stop = [sampling.stop]
+    for group, key in (name.split(".") for name in keys_of(Form.TEXTS)):
+        values = None if OmegaConf.is_interpolation(own, group) else own.get(group)
+        plain = isinstance(values, DictConfig) and not OmegaConf.is_interpolation(values, key)
+        if plain and isinstance(text := own[group].get(key), str):  # the schema takes only a list
+            own[group][key] = [text]
     return own

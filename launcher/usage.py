@@ -25,7 +25,9 @@ Presets:
 
 
 def usage() -> str:
-    keys = (f"  {f'{key}={_shown(value)}':32}  {text}" for key, value, text in leaves(Config()))
+    keys = (
+        f"  {f'{key}={_shown(value)}':32}  {field.metadata['description']}" for key, value, field in leaves(Config())
+    )
     groups: dict[str, list[str]] = {}
     for path in sorted(CONF.glob("*/*.yaml")):
         groups.setdefault(path.parent.name, []).append(path.stem)

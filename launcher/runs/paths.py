@@ -10,7 +10,7 @@ from typing import Any, TextIO
 
 from launcher.batch.journal import Journal, journal_path
 from launcher.batch.output import Output
-from launcher.settings import Config
+from launcher.settings import Config, Form, keys_of
 from models.disk import lock, user_path
 from models.errors import UserError
 
@@ -23,7 +23,7 @@ class Paths:
         self._overwrite = config.overwrite
         named: dict[str, Path] = {}
         owners: dict[str, str] = {}
-        for key in ("model", "chat_template", "input", "output", "report", "trace", "sbatch"):
+        for key in ("model", "chat_template", "input", *keys_of(Form.OUTPUT)):
             if (text := getattr(config, key)) and isinstance(text, str):
                 named[key] = path = user_path(text)
                 with _using(key, path):

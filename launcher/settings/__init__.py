@@ -2,6 +2,18 @@
 
 from launcher.settings.config import DEFAULT_MODEL, Config
 from launcher.settings.engine import Limits, Sampling
-from launcher.settings.validation import flatten, leaves, unknown_key, validate
+from launcher.settings.keys import Form
+from launcher.settings.validation import flatten, keys_of, leaves, unknown_key, validate
 
-__all__ = ["DEFAULT_MODEL", "Config", "Limits", "Sampling", "flatten", "leaves", "unknown_key", "validate"]
+__all__ = [
+    "DEFAULT_MODEL",
+    "Config",
+    "Form",
+    "Limits",
+    "Sampling",
+    "flatten",
+    "keys_of",
+    "leaves",
+    "unknown_key",
+    "validate",
+]

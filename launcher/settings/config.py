@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import field_validator
 
 from launcher.settings.engine import Limits, Sampling
-from launcher.settings.keys import key, one_of
+from launcher.settings.keys import Form, key, one_of
 from launcher.settings.server import Server
 from launcher.settings.shard import Shard
 from launcher.settings.training import Finetune, Rollout
@@ -28,20 +28,33 @@ class Config:
         *("generate", "score", "perplexity", "embed", "tokenize", "chat", "serve"),
         *("plan", "bench", "convert", "verify", "finetune", "rollout"),
     )
-    model: str = key(DEFAULT_MODEL, "a GGUF file, a folder, or hf:org/repo[@REVISION][/path][:QUANT]", min_length=1)
-    lora: Any = key(None, "a GGUF adapter or a PEFT folder; or several, as [a,b] or {name:a,other:b}")
-    baseline: str | None = key(None, "for task=perplexity, a GGUF or safetensors model to compare with", min_length=1)
-    prompt: str | None = key(None, "one text, taken as typed; beside input=, a template such as 'Sum up: {text}'")
-    system: str | None = key(None, "a system message, for prompt= or for each row")
-    chat_template: bool | str = key(
-        True, "put prompt= through the file's chat template; or a template file to use", union_mode="left_to_right"
+    model: str = key(
+        DEFAULT_MODEL, "a GGUF file, a folder, or hf:org/repo[@REVISION][/path][:QUANT]", Form.PATH, min_length=1
     )
-    input: str | None = key(None, "rows to read: JSON Lines, or a .csv, .tsv, .parquet or .json file", min_length=1)
+    lora: Any = key(None, "a LoRA adapter, as GGUF or a PEFT folder; or several: [a,b] or {name:a,other:b}", Form.PATH)
+    baseline: str | None = key(
+        None, "for task=perplexity, a GGUF or safetensors model to compare with", Form.PATH, min_length=1
+    )
+    prompt: str | None = key(
+        None, "one text, taken as typed; beside input=, a template such as 'Sum up: {text}'", Form.TEXT
+    )
+    system: str | None = key(None, "a system message, for prompt= or for each row", Form.TEXT)
+    chat_template: bool | str = key(
+        True,
+        "put prompt= through the file's chat template; or a template file to use",
+        Form.PATH,
+        union_mode="left_to_right",
+    )
+    input: str | None = key(
+        None, "rows to read: JSON Lines, or a .csv, .tsv, .parquet or .json file", Form.PATH, min_length=1
+    )
     shard: str | None = key(None, "K/N runs every Nth row, for task K of a job array")
-    output: str | None = key(None, "JSON Lines to write; a GGUF file for convert, a folder for training", min_length=1)
+    output: str | None = key(
+        None, "JSON Lines to write; a GGUF file for convert, a folder for training", Form.OUTPUT, min_length=1
+    )
     overwrite: bool = key(False, "replace an existing output")
-    report: str | None = key(None, "a JSON file of times and sizes to write", min_length=1)
-    trace: str | None = key(None, "a Perfetto trace of all ranks to write", min_length=1)
+    report: str | None = key(None, "a JSON file of times and sizes to write", Form.OUTPUT, min_length=1)
+    trace: str | None = key(None, "a Perfetto trace of all ranks to write", Form.OUTPUT, min_length=1)
     device: str = one_of("auto", "cuda", "cpu")
     share_gpus: bool = key(False, "let ranks share GPUs, through gloo: for trying a mapping, not for speed")
     all_reduce: str = one_of(
@@ -52,9 +65,11 @@ class Config:
     kernels: str = one_of("auto", "reference", "cpu", "triton")
     mapping: MappingRequest = field(default_factory=MappingRequest)
     memory: MemoryRequest = field(default_factory=MemoryRequest)
-    placement: Any = key(None, "rules for what is offloaded: a preset, or a YAML file")
-    cluster: Any = key(None, "for task=plan, GPUs such as 4x3090, a preset or a YAML file; null is this machine")
-    sbatch: str | None = key(None, "for task=plan, a Slurm script to write", min_length=1)
+    placement: Any = key(None, "rules for what is offloaded: a preset, or a YAML file", Form.PRESET_OR_FILE)
+    cluster: Any = key(
+        None, "for task=plan, GPUs such as 4x3090, a preset or a YAML file; null is this machine", Form.PRESET_OR_FILE
+    )
+    sbatch: str | None = key(None, "for task=plan, a Slurm script to write", Form.OUTPUT, min_length=1)
     sampling: Sampling = field(default_factory=Sampling)
     engine: Limits = field(default_factory=Limits)
     server: Server = field(default_factory=Server)

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import field_validator
 
-from launcher.settings.keys import key, one_of
+from launcher.settings.keys import Form, key, one_of
 from models.errors import UserError
 
 
@@ -18,7 +18,7 @@ class Sampling:
     top_p: float = key(1.0, "keep the likeliest tokens that add up to this", gt=0, le=1)
     min_p: float = key(0.0, "drop tokens less likely than this share of the best", ge=0, le=1)
     seed: int | None = key(None, "null takes a new one for each run")
-    stop: list[str] = key([], "texts that end a generation")
+    stop: list[str] = key([], "stop strings: texts that end a generation", Form.TEXTS)
     ignore_eos: bool = key(False, "carry on past an end token")
     presence_penalty: float = key(0.0, "taken from the logit of each token already generated", ge=-2, le=2)
     frequency_penalty: float = key(0.0, "the same, for each time that it was generated", ge=-2, le=2)
@@ -53,7 +53,9 @@ class Limits:
     cache_tokens: int | None = key(None, "size of the cache; null is max_seqs x context, if memory allows", ge=2)
     cache_type: str = one_of("auto", "int8", description="auto follows dtype; int8 holds nearly twice the tokens")
     prefix_cache: bool = key(True, "do not compute again what an earlier prompt began with")
-    draft: str | None = key(None, "speculate: ngram, mtp, or a small model of the same vocabulary", min_length=1)
+    draft: str | None = key(
+        None, "speculative decoding: ngram, mtp, or a draft model of the same vocabulary", Form.PATH, min_length=1
+    )
     draft_tokens: int = key(15, "the most tokens that a sequence drafts for a step", ge=1, le=63)
 
     def batch_tokens(self, on_cpu: bool) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import field_validator
 
 from launcher.settings.engine import Sampling
-from launcher.settings.keys import key
+from launcher.settings.keys import Form, key
 from models.errors import UserError
 
 NO_LIMIT = 1 << 30
@@ -18,7 +18,9 @@ class Server:
     host: str = key("127.0.0.1", "the address that task=serve listens on", min_length=1)
     port: int = key(8000, "its port; 0 takes a free one", ge=0, le=65535)
     max_queue: int = key(256, "sequences that may wait beyond engine.max_seqs; more get a 429", ge=0)
-    cors: list[str] = key([], "origins whose web pages may call the server, such as http://localhost:3000, or '*'")
+    cors: list[str] = key(
+        [], "origins whose web pages may call the server, such as http://localhost:3000, or '*'", Form.TEXTS
+    )
 
     @field_validator("cors", mode="before")
     @classmethod

@@ -5,14 +5,14 @@ from typing import Any
 
 from pydantic import field_validator
 
-from launcher.settings.keys import key, one_of
+from launcher.settings.keys import Form, key, one_of
 
 
 @dataclass(frozen=True)
 class Finetune:
     rank: int = key(8, "of a new adapter", ge=1, le=1024)
     alpha: float = key(16.0, "its products are scaled by alpha / rank", gt=0, le=1e6)
-    targets: list[str] = key([], "weights to adapt, such as [attn_q,attn_v] or [q_proj,v_proj]; [] is all")
+    targets: list[str] = key([], "weights to adapt, such as [attn_q,attn_v] or [q_proj,v_proj]; [] is all", Form.TEXTS)
     learning_rate: float = key(2e-4, "AdamW's, at its peak", gt=0, le=1)
     schedule: str = one_of("cosine", "linear", "constant")
     warmup_steps: int = key(0, "steps over which the learning rate rises", ge=0)
@@ -38,6 +38,8 @@ class Finetune:
 
 @dataclass(frozen=True)
 class Rollout:
-    reward: str | None = key(None, "file.py:function, which maps an input row and an answer to a number", min_length=1)
+    reward: str | None = key(
+        None, "file.py:function, which maps an input row and an answer to a number", Form.PATH, min_length=1
+    )
     group_size: int = key(8, "answers to each prompt", ge=2, le=4096)
     kl: float = key(0.02, "the weight of the divergence from the model without its adapter", ge=0, le=1000)

@@ -2,14 +2,14 @@
 
 import difflib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import Field, fields, is_dataclass
 from functools import cache
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from launcher.settings.config import Config
-from launcher.settings.keys import in_words
+from launcher.settings.keys import Form, in_words
 from models.errors import UserError
 
 T = TypeVar("T")
@@ -18,14 +18,19 @@ T = TypeVar("T")
 _adapter: Callable[[Any], TypeAdapter] = cache(TypeAdapter)
 
 
-def leaves(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any, str]]:
-    """The dotted name, value and description of each key."""
+def leaves(settings: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
+    """The dotted name, value and declaration of each key."""
     for key in fields(settings):
         value = getattr(settings, key.name)
         if is_dataclass(value):
             yield from leaves(value, f"{prefix}{key.name}.")
         else:
-            yield prefix + key.name, value, key.metadata["description"]
+            yield prefix + key.name, value, key
+
+
+@cache
+def keys_of(form: Form) -> tuple[str, ...]:
+    return tuple(name for name, _, key in leaves(Config()) if key.metadata.get("form") is form)
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -48,6 +48,19 @@ def test_a_defaults_list_need_not_name_the_packaged_config(composed, defaults):
     assert len(list(Path().iterdir())) == 2
 
 
+def test_one_text_may_stand_for_a_list(composed):
+    for origins in ("http://localhost:3000", "*", "http://a,http://[::1]:3000"):
+        assert composed("task=serve", f"server.cors={origins}").server.cors == origins.split(",")
+    Path("my.yaml").write_text("server: {cors: '*'}\nfinetune: {targets: all-linear}")
+    config = composed("--config-name", "my", "task=plan")
+    assert (config.server.cors, config.finetune.targets) == (["*"], ["all-linear"])
+
+
+def test_the_path_of_a_draft_model_is_taken_as_typed_or_in_hydras_quotes(composed):
+    for value in ("模型 (1).gguf", '"模型 (1).gguf"'):
+        assert composed(f"engine.draft={value}").engine.draft == "模型 (1).gguf"
+
+
 def test_a_saved_config_runs_again(composed):
     first = composed("task=score", "prompt=${a}", "placement=x.yaml", "hydra.run.dir=run", "hydra.output_subdir=.hydra")
     assert composed("--config-dir", "run/.hydra", "--config-name", "config") == first
