@@ -2,7 +2,7 @@
 
     python benchmarks/gpu/budgets.py [--only REGEX]
 
-These are bounds and counts, not speeds. docs/gpu-kernels.md has the method. Exits with 1 on a miss.
+These are bounds and counts, not speeds. docs/internals/gpu-kernels.md has the method. Exits with 1 on a miss.
 """
 
 import argparse

@@ -17,7 +17,7 @@ def llama_8b(tmp_path_factory):
     return family_of(read_model(path))
 
 
-# Microseconds for one token and for 2,048, worked out from docs/planning.md. A token has 16,384 bytes.
+# Microseconds for one token and for 2,048, worked out from docs/internals/planner.md. A token has 16,384 bytes.
 @pytest.mark.parametrize(
     ("card", "nodes", "keys", "expected"),
     [

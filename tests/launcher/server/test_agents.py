@@ -1,4 +1,4 @@
-"""Codex, Claude Code and guidellm, set up as docs/clients.md says. Each is skipped unless it is on PATH."""
+"""Codex, Claude Code and guidellm, set up as docs/recipes.md says. Each is skipped unless it is on PATH."""
 
 import json
 import os
