@@ -4,8 +4,7 @@ At a position it reads that position's token, and the model's final hidden state
 further, its own final state takes the place of the model's.
 """
 
-from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from models.batch import Batch
 from models.families.base import Family
 from models.layers.base import AllReduce, AttentionLayer, Pass
 from models.layers.linear import Linear
-from models.layers.rope import Rope
+from models.layers.rope import Ropes
 from models.layers.vocabulary import Embedding, Head
 from models.ops.interface import Kernels
 from models.weights.slices import Catalog, Shard
@@ -38,7 +37,7 @@ class Predictor(nn.Module):
         self.token_norm, self.hidden_norm = (family.norm(own, name, (width,)) for name in ("enorm", "hnorm"))
         self.merge = Linear(own, "eh_proj", (width, 2 * width))
         self.block = family.prediction_block(whole)
-        self.rope = nn.ModuleList(Rope(whole, settings) for settings in dict.fromkeys(self._mixer.ropes))
+        self.rope = Ropes.of(whole, self._mixer.ropes)
         norm = family.prediction_norm(whole, own_or("shared_head_norm", "output_norm"))
         self.head = Head(whole, *size, norm, head.scale, head.cap, name=own_or("shared_head_head", "output"))
 
@@ -69,7 +68,7 @@ class Predictor(nn.Module):
         self, before: Tensor, batch: Batch, cache: Any, kernels: Kernels, all_reduce: AllReduce, rows: list[int] | None
     ) -> Tensor:
         """[T, width] of the positions before -> what `head` takes, for all tokens or for `rows`."""
-        rotations = {rope.settings: rope(batch.positions, kernels) for rope in cast(Iterator[Rope], self.rope)}
+        rotations = self.rope.rotations(batch.positions, kernels)
         run = Pass(kernels, batch, {state.group: batch for state in self._mixer.states}, rotations, all_reduce)
         token = self.token_norm(self.embedding(run), kernels)[:, None]
         streams = self.hidden_norm(before.unflatten(1, (-1, token.shape[2])), kernels)  # most models have one

@@ -40,7 +40,7 @@ class Runner:
         self._recordings: dict[tuple[str, int | Shape], Callable[[], Any]] = {}
         self._device, self._groups = tables.device.device, len(tables.pool_sizes)
         most, rows = max(ladder.decode, default=0), max(ladder.head, default=0)
-        tokens, chunks = map(max, zip((most, most), (0, 0), *ladder.prompt, strict=True))
+        tokens, chunks = map(max, zip((most, most), *ladder.prompt, strict=True))
         padding = Layout.of([Chunk([0], 0, [], source=NO_STATE, target=state_slots - 1)] * chunks)
         self._padding = self._in_slots(padding, np.full(chunks, tables.padding_slot))
         # Every recording reads its inputs from these.

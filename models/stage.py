@@ -14,7 +14,7 @@ from models.families.base import Family
 from models.layers.base import AllReduce, AttentionLayer, MixingCost, Pass, is_plain
 from models.layers.base import weights_of as weights_of
 from models.layers.block import Block
-from models.layers.rope import Rope
+from models.layers.rope import Ropes
 from models.layers.side_path import Selection, SidePath
 from models.layers.vocabulary import Head
 from models.ops.interface import Kernels
@@ -46,8 +46,7 @@ class Stage(nn.Module):
         self.state_groups = family.state_groups
         self.embedding = family.embedding(catalog) if layers.start == 0 else None
         self.blk = nn.ModuleDict({str(index): family.layer(catalog, index) for index in layers})
-        ropes = dict.fromkeys(rope for mixer in self.mixers for rope in mixer.ropes)
-        self.rope = nn.ModuleList(Rope(catalog, settings) for settings in ropes)
+        self.rope = Ropes.of(catalog, (rope for mixer in self.mixers for rope in mixer.ropes))
         self.head, self.selection = None, Selection()
         if layers.stop == family.n_layers:
             self.head = Head(catalog, *size, family.output_norm(catalog), family.logit_scale(), family.logit_cap())
@@ -171,5 +170,4 @@ class Stage(nn.Module):
         kernels.begin(batch, rows)
         self.selection.adapters = batch.adapters
         paged = {group: batch.group(index) for index, group in enumerate(self.state_groups) if not group.recurrent}
-        rotations = {rope.settings: rope(batch.positions, kernels) for rope in cast(Iterator[Rope], self.rope)}
-        return Pass(kernels, batch, paged, rotations, all_reduce)
+        return Pass(kernels, batch, paged, self.rope.rotations(batch.positions, kernels), all_reduce)

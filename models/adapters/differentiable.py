@@ -134,9 +134,8 @@ def _causal(q: Tensor, keys: Tensor, values: Tensor, scale: float, sinks: Tensor
         q, keys = q.clone(), keys.clone()
         q[..., -1], keys[0, :, -1] = 1, sinks / scale
     q, keys, values = (x.transpose(0, 1)[None] for x in (q, keys, values))
-    return functional.scaled_dot_product_attention(q, keys, values, is_causal=True, scale=scale)[0].transpose(0, 1)[
-        extra:
-    ]
+    mixed = functional.scaled_dot_product_attention(q, keys, values, is_causal=True, scale=scale)
+    return mixed[0].transpose(0, 1)[extra:]
 
 
 def _pieces(weight: Packed, device: torch.device) -> Iterator[tuple[slice, slice, Packed]]:

@@ -167,5 +167,5 @@ class Attention(AttentionLayer):
         k = k if self.k_norm is None else self.k_norm(k, kernels)
         return k, v if self.v_norm is None else self.v_norm(v, kernels)
 
-    def cost(self, cache_dtype: torch.dtype) -> MixingCost:
-        return attention_cost(self.n_heads, self.state, cache_dtype)
+    def costs(self, cache_dtype: torch.dtype) -> tuple[MixingCost, ...]:
+        return (attention_cost(self.n_heads, self.state, cache_dtype),)

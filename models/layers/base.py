@@ -63,6 +63,11 @@ class Layer(nn.Module):
     # Asked in place of its class, which a user's operator would hide.
     mixes_tokens: ClassVar[bool] = False
 
+    def declare_last(self, *names: str) -> None:
+        """Moves these children to the end of that order."""
+        for name in names:
+            self._modules[name] = self._modules.pop(name)
+
     def workspace_bytes(self, tokens: int, context: int, device: str) -> int:
         """Of a step, as if the result of each product lived to the end, with one more of the widest."""
         results = [0]
@@ -94,7 +99,7 @@ class MixingCost(NamedTuple):
 class AttentionLayer(Layer):
     """Any layer that mixes tokens, recurrent ones too. It maps (x, pass, cache) to this rank's term of the output.
 
-    Most have one `state`, one `rope` and one `cost`. A layer with several gives them in the plural.
+    Most set one `state` and one `rope`. A layer with several overrides `states` and `ropes`.
     """
 
     mixes_tokens = True
@@ -102,9 +107,6 @@ class AttentionLayer(Layer):
     rope: RopeSettings | None = None
     shares_cache: Hashable | None = None  # a stage's layers that agree in this have one cache
     inner_sums: ClassVar[tuple[str, ...]] = ()  # what any all-reduces of its own are of
-
-    def cost(self, cache_dtype: torch.dtype) -> MixingCost:
-        raise NotImplementedError
 
     @property
     def states(self) -> tuple[StateShape, ...]:
@@ -115,7 +117,7 @@ class AttentionLayer(Layer):
         return () if self.rope is None else (self.rope,)
 
     def costs(self, cache_dtype: torch.dtype) -> tuple[MixingCost, ...]:
-        return (self.cost(cache_dtype),)
+        raise NotImplementedError
 
     def allocate(self, units: Mapping[StateGroup, int], dtype: torch.dtype, device: torch.device) -> Any:
         """Its cache: what its state allocates, or the tensors of all its states in a row."""

@@ -3,30 +3,27 @@
 Each KV head has a cache of its own, in which a token's entry is its value and then its key.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import partial, reduce
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from models.layers.attention import Attention, AttentionSettings, attention_cost
-from models.layers.base import AttentionLayer, MixingCost, Pass
+from models.layers.base import MixingCost, Pass
 from models.layers.indexer import Indexer, IndexerSettings
 from models.layers.linear import Fused, Linear
-from models.layers.norm import Norm
+from models.layers.norm import MakeNorm, Norm
+from models.layers.pooled_entries import PooledEntries
 from models.layers.rope import RopeSettings
 from models.ops.attention import store
 from models.ops.rotary import rope
-from models.ops.rowwise import concat, sigmoid_gate
-from models.ops.sparse import Entries, choose_entries, entry_slots, pool_blocks, sparse_attention
+from models.ops.rowwise import concat, join_columns, sigmoid_gate
+from models.ops.sparse import Entries, choose_entries, sparse_attention
 from models.state.entries import EntryShape
 from models.state.groups import FULL, StateShape
 from models.state.paged import Pages
 from models.weights.slices import Catalog
-
-MakeNorm = Callable[[Catalog, str, tuple[int, ...]], Norm]
 
 
 def _projection(catalog: Catalog, name: str, width: int, settings: IndexerSettings) -> Linear:
@@ -37,35 +34,17 @@ def _projection(catalog: Catalog, name: str, width: int, settings: IndexerSettin
     return Linear(catalog, f"indexer.{name}_proj", (rows, width), fused=fused)
 
 
-class MeanKeys(AttentionLayer):
+class MeanKeys(PooledEntries):
     """An indexer's keys, where each block has the mean of its tokens'."""
 
-    state: EntryShape
-    rope: RopeSettings
-
     def __init__(self, catalog: Catalog, width: int, settings: IndexerSettings, block: int, norm: MakeNorm) -> None:
-        super().__init__()
-        self.k, self.norm = (
-            _projection(catalog, "k", width, settings),
-            norm(catalog, "indexer.k_norm", (settings.size,)),
-        )
-        self.rope = replace(settings.rope, lag=block - 1)  # a key stands at its block's first position
-        self.state = EntryShape(settings.size, every=block)
-        self.history = EntryShape(2 * settings.size, window=block, exact=True)
-
-    states = property(lambda self: (self.state, self.history))
+        super().__init__(settings.size, block, settings.rope)
+        self.k = _projection(catalog, "k", width, settings)
+        self.norm = norm(catalog, "indexer.k_norm", (settings.size,))
 
     def forward(self, x: Tensor, run: Pass, cache: Sequence[Pages]) -> Entries:
-        kernels, size, block = run.kernels, self.state.size, self.state.every
-        entries = Entries(cache[0], run.paged[FULL], block)
-        history = Entries(cache[1], run.paged[self.history.group], window=block)
-        equal = torch.zeros(block, size, device=x.device)  # logits, which make the pooling a plain mean
-        store(kernels, self.k(x, kernels)[:, None], history.pages[..., :size], history.batch.slots)
-        store(kernels, equal[0].expand(len(x), 1, size), history.pages[..., size:], history.batch.slots)
-        pooled = self.norm(pool_blocks(kernels, history, equal, size), kernels)
-        slots = entry_slots(kernels, entries.batch.positions, entries.batch.slots, block)
-        store(kernels, pooled, entries.pages, slots, run.rotations[self.rope])
-        return entries
+        zeros = torch.zeros(self.state.every, self.state.size, device=x.device)  # equal logits make a plain mean
+        return self.pool(self.k(x, run.kernels), zeros[0].expand(len(x), -1), zeros, run, cache)
 
 
 class BlockIndexer(Indexer):
@@ -96,7 +75,7 @@ class BlockSparseAttention(Attention):
     ) -> None:
         super().__init__(catalog, width, settings, *norms)
         self.indexer, self.block = indexer, indexer.key_shape.every
-        self._modules["output"] = self._modules.pop("output")  # in the order of their use
+        self.declare_last("output")
 
     @property
     def states(self) -> tuple[StateShape, ...]:
@@ -121,7 +100,7 @@ class BlockSparseAttention(Attention):
             own = q[:, max(0, head * self.group - self.offset) : (head + 1) * self.group - self.offset]
             seen = Entries(pages, batch), chosen, None, None
             part = sparse_attention(kernels, own, *seen, self.settings.scale, shape.value_size, block=self.block)
-            parts.append(part.flatten(1)[:, None])
+            parts.append(part.flatten(1))
         gates = projected[..., shape.key_size :]
-        mixed = reduce(partial(concat, kernels), parts).view(gates.shape) if parts else gates
+        mixed = join_columns(kernels, parts).view(gates.shape) if parts else gates
         return self.output(sigmoid_gate(kernels, mixed, gates).flatten(1), kernels)

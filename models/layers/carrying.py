@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from models.layers.base import Pass
 from models.layers.block import Block, Sublayer
-from models.ops.rowwise import concat
+from models.ops.rowwise import join_columns
 
 
 class CarryingBlock(Block):
@@ -35,8 +34,7 @@ class CarryingBlock(Block):
             return x
         unchanged = rest.shape[1] == start and all(carried[name] is given[name] for name in given)
         parts = [rest] if unchanged else [carried[name] for name in given]
-        parts = [x, *(part if rows is None else part[rows] for part in parts)]
-        return reduce(partial(concat, run.kernels), [part[:, None] for part in parts])[:, 0]
+        return join_columns(run.kernels, [x, *(part if rows is None else part[rows] for part in parts)])
 
     def residual(self, x: Tensor, run: Pass, cache: Any, rows: list[int] | None) -> Tensor:
         return super().forward(x, run, cache, rows)

@@ -4,7 +4,7 @@ A token sees those of a sliding window and, in most layers, one more for each ea
 pooled from is cached like a window too, so prefixes, drafts and preemption need no rule of their own.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,18 +13,17 @@ from torch import Tensor
 from models.layers.base import AttentionLayer, MixingCost, Pass
 from models.layers.indexer import Indexer, IndexerSettings
 from models.layers.linear import Linear
-from models.layers.norm import Norm
+from models.layers.norm import MakeNorm
+from models.layers.pooled_entries import PooledEntries
 from models.layers.rope import RopeSettings
 from models.layers.side_path import SidePath, Target
 from models.ops.attention import store
 from models.ops.rotary import rope
-from models.ops.sparse import Entries, entry_slots, pool_blocks, sparse_attention
+from models.ops.sparse import Entries, sparse_attention
 from models.state.entries import EntryShape
-from models.state.groups import FULL, StateShape
+from models.state.groups import StateShape
 from models.state.paged import Pages
 from models.weights.slices import Catalog, Matrix, widen
-
-MakeNorm = Callable[[Catalog, str | None, tuple[int, ...]], Norm]
 
 
 @dataclass(frozen=True)
@@ -40,36 +39,20 @@ class CompressedSettings:
     indexer: IndexerSettings | None  # with one, blocks also overlap
 
 
-class Compressor(AttentionLayer):
-    """Caches an entry for each block that a step completes, and gives all the entries so far."""
-
-    state: EntryShape
-    rope: RopeSettings
+class Compressor(PooledEntries):
+    """Pools a block's tokens by learned gates."""
 
     def __init__(
         self, catalog: Catalog, name: str, width: int, size: int, settings: CompressedSettings, norm: MakeNorm
     ) -> None:
-        super().__init__()
-        ratio, blocks = settings.ratio, 2 if settings.indexer else 1
-        self.kv, self.gate = (Linear(catalog, f"{name}_{part}", (blocks * size, width)) for part in ("kv", "gate"))
-        self.gate_bias = catalog.vector(f"{name}_ape.weight", (ratio, blocks * size))
+        super().__init__(size, settings.ratio, settings.rope, overlap=settings.indexer is not None)
+        rows = self.history.size // 2
+        self.kv, self.gate = (Linear(catalog, f"{name}_{part}", (rows, width)) for part in ("kv", "gate"))
+        self.gate_bias = catalog.vector(f"{name}_ape.weight", (settings.ratio, rows))
         self.norm = norm(catalog, f"{name}_norm", (size,))
-        self.rope = replace(settings.rope, lag=ratio - 1)  # an entry stands at its block's first position
-        self.state = EntryShape(size, every=ratio)
-        self.history = EntryShape(2 * blocks * size, window=blocks * ratio, exact=True)
-
-    states = property(lambda self: (self.state, self.history))
 
     def forward(self, x: Tensor, run: Pass, cache: Sequence[Pages]) -> Entries:
-        kernels, shape, half = run.kernels, self.state, self.history.size // 2
-        entries = Entries(cache[0], run.paged[FULL], shape.every)
-        history = Entries(cache[1], run.paged[self.history.group], window=self.history.window)
-        store(kernels, self.kv(x, kernels)[:, None], history.pages[..., :half], history.batch.slots)
-        store(kernels, self.gate(x, kernels)[:, None], history.pages[..., half:], history.batch.slots)
-        pooled = self.norm(pool_blocks(kernels, history, self.gate_bias.values, shape.size), kernels)
-        slots = entry_slots(kernels, entries.batch.positions, entries.batch.slots, shape.every)
-        store(kernels, pooled, entries.pages, slots, run.rotations[self.rope])
-        return entries
+        return self.pool(self.kv(x, run.kernels), self.gate(x, run.kernels), self.gate_bias.values, run, cache)
 
 
 class CompressedAttention(AttentionLayer):
@@ -81,10 +64,8 @@ class CompressedAttention(AttentionLayer):
     def __init__(self, catalog: Catalog, width: int, settings: CompressedSettings, norm: MakeNorm) -> None:
         super().__init__()
         size, groups, a_group = settings.size, settings.groups, settings.heads // settings.groups
-        q_rank, rank = (
-            catalog.info("attn_q_a.weight").shape[0],
-            catalog.info("attn_output_b.weight").shape[-1] // groups,
-        )
+        q_rank = catalog.info("attn_q_a.weight").shape[0]
+        rank = catalog.info("attn_output_b.weight").shape[-1] // groups
         held = catalog.heads("attn_output_b.weight", groups, rank)
         heads = widen(held, a_group)
         self.settings, self.n_heads, self.group_shape = settings, len(heads), (len(held), a_group * size)
@@ -92,10 +73,8 @@ class CompressedAttention(AttentionLayer):
         self.state = EntryShape(size, window=settings.window)
 
         self.kv, self.kv_norm = Linear(catalog, "attn_kv", (size, width)), norm(catalog, "attn_kv_a_norm", (size,))
-        self.q_down, self.q_norm = (
-            Linear(catalog, "attn_q_a", (q_rank, width)),
-            norm(catalog, "attn_q_a_norm", (q_rank,)),
-        )
+        self.q_down = Linear(catalog, "attn_q_a", (q_rank, width))
+        self.q_norm = norm(catalog, "attn_q_a_norm", (q_rank,))
         self.compressor = (
             Compressor(catalog, "attn_compressor", width, size, settings, norm) if settings.ratio else None
         )

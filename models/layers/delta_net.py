@@ -1,6 +1,6 @@
 """Gated delta-net: linear attention with a recurrent state, split by value heads."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from models.layers.base import AttentionLayer, Layer, MixingCost, Pass
 from models.layers.convolution import Convolution, runs
 from models.layers.linear import Fused, Linear, project
-from models.layers.norm import Norm
+from models.layers.norm import MakeNorm
 from models.ops.interface import Kernels
 from models.ops.recurrent import delta_rule
 from models.ops.rowwise import sigmoid_gate, swiglu
@@ -49,10 +49,8 @@ class DeltaHeads:
 
     def keys_read_by(self, held: range) -> range:
         """All of them, where the value heads wrap around. Other ranks may hold the same."""
-        first, count = (
-            held.start // self.group % self.key_count,
-            -(-(held.start % self.group + len(held)) // self.group),
-        )
+        first = held.start // self.group % self.key_count
+        count = -(-(held.start % self.group + len(held)) // self.group)
         return range(first, first + count * bool(held)) if first + count <= self.key_count else range(self.key_count)
 
 
@@ -92,9 +90,7 @@ class DeltaNet(AttentionLayer):
     fused_originally = False  # transformers has one projection for q, k, v and the gate
     by_channel = False  # each of a key's values has a decay of its own
 
-    def __init__(
-        self, catalog: Catalog, width: int, heads: DeltaHeads, norm: Callable[..., Norm], sigmoid: bool = False
-    ) -> None:
+    def __init__(self, catalog: Catalog, width: int, heads: DeltaHeads, norm: MakeNorm, sigmoid: bool = False) -> None:
         """The output's gate is SiLU, or a `sigmoid`."""
         super().__init__()
         count, size = heads.value_count, heads.size
@@ -150,7 +146,7 @@ class DeltaNet(AttentionLayer):
         gated = sigmoid_gate(kernels, mixed, gate) if self.sigmoid else swiglu(kernels, gate, mixed)
         return self.output(gated.flatten(1), kernels)
 
-    def cost(self, cache_dtype: torch.dtype) -> MixingCost:
+    def costs(self, cache_dtype: torch.dtype) -> tuple[MixingCost, ...]:
         """A token scales the state, reads it twice and adds to it."""
         operations = 7 * len(self.held) * self.heads.size**2
-        return MixingCost(sequence_bytes=2 * self.state.unit_bytes(cache_dtype), token_operations=operations)
+        return (MixingCost(sequence_bytes=2 * self.state.unit_bytes(cache_dtype), token_operations=operations),)

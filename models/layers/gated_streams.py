@@ -3,7 +3,6 @@
 Every rank has all of these weights.
 """
 
-from functools import partial, reduce
 from typing import Any
 
 from torch import Tensor
@@ -12,7 +11,7 @@ from models.layers.base import Layer, Pass
 from models.layers.block import Block, Sublayer
 from models.layers.linear import Fused, Linear
 from models.ops.interface import Kernels
-from models.ops.rowwise import concat, norm, sigmoid_gate
+from models.ops.rowwise import join_columns, norm, sigmoid_gate
 from models.ops.scaling import scale
 from models.ops.streams import add_to_streams, gated_mean
 from models.weights.slices import Catalog
@@ -72,7 +71,7 @@ class GatedBlock(Block):
 
     def streams(self, x: Tensor, kernels: Kernels) -> Tensor:
         count, width = self.shape
-        return x if x.shape[1] > width else reduce(partial(concat, kernels), [x[:, None]] * count)[:, 0]
+        return x if x.shape[1] > width else join_columns(kernels, [x] * count)
 
     def forward(self: Any, x: Tensor, run: Pass, cache: Any, rows: list[int] | None) -> Tensor:
         def added(x: Tensor, term: Tensor, logits: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """Gemma's block, whose sublayers have a norm on each side, and the parts that Gemma 4 adds to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -11,17 +11,15 @@ from models.layers.carrying import CarryingBlock
 from models.layers.experts import Experts
 from models.layers.feed_forward import Activation
 from models.layers.linear import Linear
-from models.layers.norm import Norm
+from models.layers.norm import MakeNorm, Norm
 from models.layers.vocabulary import Embedding
 from models.ops.interface import Kernels
 from models.ops.routing import Routing
-from models.ops.rowwise import add, concat
+from models.ops.rowwise import add, join_columns
 from models.ops.scaling import geglu, scale
 from models.weights.slices import Catalog, Matrix
 
 LAYER_INPUTS = "layer inputs"  # as they are carried
-
-MakeNorm = Callable[[Catalog, str | None, tuple[int, ...]], Norm]
 
 
 class LayerInputEmbedding(Embedding):
@@ -42,7 +40,7 @@ class LayerInputEmbedding(Embedding):
         run.all_reduce(looked_up := kernels.embed(run.batch.tokens, self.layer_table.packed, self.ids.start))
         projected = scale(kernels, self.project(x, kernels), x.shape[1] ** -0.5).unflatten(1, (-1, self.size))
         inputs = add(kernels, self.norm(projected, kernels).flatten(1), scale(kernels, looked_up, self.size**0.5))
-        return concat(kernels, x[:, None], scale(kernels, inputs, 0.5**0.5)[:, None])[:, 0]
+        return join_columns(kernels, [x, scale(kernels, inputs, 0.5**0.5)])
 
 
 class LayerInput(Layer):

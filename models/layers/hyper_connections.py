@@ -1,7 +1,6 @@
 """Manifold-constrained hyper-connections (mHC): the residual is several streams, side by side in the hidden states."""
 
 from dataclasses import dataclass
-from functools import partial, reduce
 from typing import Any, Self
 
 from torch import Tensor
@@ -11,7 +10,7 @@ from models.layers.block import Block, Sublayer
 from models.layers.linear import Linear
 from models.layers.norm import Norm
 from models.ops.interface import Kernels
-from models.ops.rowwise import concat
+from models.ops.rowwise import join_columns
 from models.ops.streams import read_streams, write_streams
 from models.weights.metadata import Metadata
 from models.weights.slices import Catalog
@@ -53,15 +52,12 @@ class HyperConnection(Layer):
 
     def forward(self, x: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
         mixes = self.mix(self.norm(x, kernels), kernels)
-        return read_streams(
-            kernels, self._apart(x), mixes, self.scale.values, self.base.values, self.streams.eps
-        ), mixes
+        weights = mixes, self.scale.values, self.base.values
+        return read_streams(kernels, self._apart(x), *weights, self.streams.eps), mixes
 
     def write(self, x: Tensor, term: Tensor, mixes: Tensor, kernels: Kernels) -> Tensor:
-        weights = mixes, self.scale.values, self.base.values
-        return write_streams(
-            kernels, self._apart(x), term, *weights, self.streams.eps, self.streams.iterations
-        ).flatten(1)
+        weights, streams = (mixes, self.scale.values, self.base.values), self.streams
+        return write_streams(kernels, self._apart(x), term, *weights, streams.eps, streams.iterations).flatten(1)
 
     def _apart(self, x: Tensor) -> Tensor:
         return x.unflatten(1, (self.streams.count, self.streams.width))
@@ -84,14 +80,13 @@ class HyperBlock(Block):
     def __init__(self, attention: Sublayer, experts: Sublayer, first: HyperConnection, second: HyperConnection) -> None:
         super().__init__(attention, experts)
         self.connection, self.second_connection = first, second
-        for name in "connection", "norm", "attention", "second_connection", "second_norm", "feed_forward":
-            self._modules[name] = self._modules.pop(name)  # in the order of their use
+        self.declare_last("connection", "norm", "attention", "second_connection", "second_norm", "feed_forward")
 
     def forward(self, x: Tensor, run: Pass, cache: Any, rows: list[int] | None) -> Tensor:
         kernels, tokens, streams = run.kernels, run.batch.tokens, self.connection.streams
         attention, experts = self.layers()
         if x.shape[1] == streams.width:
-            x = reduce(partial(concat, kernels), [x[:, None]] * streams.count)[:, 0]
+            x = join_columns(kernels, [x] * streams.count)
 
         read, mixes = self.connection(x, kernels)
         run.all_reduce(term := attention(self.get_submodule("norm")(read, kernels), run, cache))

@@ -78,11 +78,10 @@ class Indexer(AttentionLayer):
     states = property(lambda self: self.keys.states)
     ropes = property(lambda self: (self.settings.rope, *self.keys.ropes))
 
-    def cost(self, cache_dtype: torch.dtype) -> MixingCost:
+    def costs(self, cache_dtype: torch.dtype) -> tuple[MixingCost, ...]:
         shape = self.key_shape
-        return MixingCost(
-            shape.entry_bytes(cache_dtype) // shape.every, 2 * self.settings.heads * shape.size // shape.every
-        )
+        read, operations = shape.entry_bytes(cache_dtype), 2 * self.settings.heads * shape.size
+        return (MixingCost(read // shape.every, operations // shape.every),)
 
     def score_bytes(self, tokens: int, context: int, device: str) -> int:
         return min(tokens * context // self.key_shape.every, _MOST_SCORES[device]) * torch.float32.itemsize

@@ -8,18 +8,19 @@ The two round differently, so a scheduler that wants the same answer however a p
 In the sparse kind a token attends to only the `top_k` tokens that an indexer chooses. Past that many, it is absorbed.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from models.batch import Batch, Chunk
+from models.batch import Batch, Chunk, to_device
 from models.layers.attention import AttentionSettings, Heads, attention_cost
 from models.layers.base import AttentionLayer, MixingCost, Pass
 from models.layers.indexer import CHOICE, Indexer
 from models.layers.linear import Linear, project
-from models.layers.norm import Norm
+from models.layers.norm import MakeNorm
 from models.layers.rope import RopeSettings
 from models.layers.side_path import SidePath, Target
 from models.ops.attention import attention, store
@@ -46,7 +47,7 @@ class LatentAttention(AttentionLayer):
         catalog: Catalog,
         width: int,
         settings: AttentionSettings,
-        norm: Callable[[Catalog, str, tuple[int, ...]], Norm],
+        norm: MakeNorm,
         top_k: int | None = None,
         indexer: Indexer | None = None,
     ) -> None:
@@ -149,7 +150,7 @@ class LatentAttention(AttentionLayer):
                 absorbed.append(replace(chunk, tokens=chunk.tokens[count:], position=chunk.position + count))
                 absorbed_rows += range(rows.start + count, rows.stop)
         if absorbed:
-            rest, at = Batch.of(absorbed, plain.device), _indices(absorbed_rows, plain.device)
+            rest, at = Batch.of(absorbed, plain.device), to_device(np.array(absorbed_rows), plain.device)
             out[at] = self._absorbed(
                 plain[at], turned[at], None if chosen is None else chosen[at], cache, rest, kernels
             )
@@ -172,7 +173,7 @@ class LatentAttention(AttentionLayer):
 
     def _expanded(self, out: Tensor, q: Tensor, cache: LayerCache, chunk: Chunk, kernels: Kernels) -> None:
         length, pages = chunk.position + len(chunk.tokens), len(chunk.pages)
-        latents = cache.keys[_indices(chunk.pages, q.device), 0]
+        latents = cache.keys[to_device(np.array(chunk.pages), q.device), 0]
         context = latents.float().flatten(0, 1)[:length, None]  # [length, 1, rank + rope size]
         slots = torch.arange(length, dtype=torch.int32, device=q.device)
         batch = Batch.of([replace(chunk, pages=range(pages))], q.device)
@@ -200,8 +201,3 @@ def _side_paths(prefix: str, heads: Heads, held: range, plain: int, rank: int) -
         Target(*both, (held, range(plain, rows), latent), count),
         Target(f"{prefix}attn_v_b", (count, heads.value_size, rank), (held, range(heads.value_size), latent)),
     )
-
-
-def _indices(numbers: Sequence[int], device: torch.device) -> Tensor:
-    """Indexing with a list would wait for the card, in every layer."""
-    return torch.tensor(numbers).to(device, non_blocking=True)

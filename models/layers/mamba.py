@@ -1,6 +1,5 @@
 """Mamba-2, split by the groups of heads that share B, C and a norm."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,7 +9,7 @@ from torch import Tensor
 from models.layers.base import AttentionLayer, MixingCost, Pass
 from models.layers.convolution import Convolution, runs
 from models.layers.linear import Linear
-from models.layers.norm import Norm
+from models.layers.norm import MakeNorm
 from models.ops.recurrent import selective_scan
 from models.ops.rowwise import swiglu
 from models.state.recurrent import RecurrentShape
@@ -38,7 +37,7 @@ class MambaHeads:
 
 
 class Mamba2(AttentionLayer):
-    def __init__(self, catalog: Catalog, width: int, heads: MambaHeads, norm: Callable[..., Norm]) -> None:
+    def __init__(self, catalog: Catalog, width: int, heads: MambaHeads, norm: MakeNorm) -> None:
         super().__init__()
         count, inner, shared = heads.count, heads.inner, heads.groups * heads.state_size
         self.size, self.state_size, self.group_size = inner // count, heads.state_size, inner // heads.groups
@@ -73,7 +72,7 @@ class Mamba2(AttentionLayer):
         gated = swiglu(kernels, gate, mixed.flatten(1)).unflatten(1, (self.n_groups, self.group_size))
         return self.output(self.norm(gated, kernels).flatten(1), kernels)
 
-    def cost(self, cache_dtype: torch.dtype) -> MixingCost:
+    def costs(self, cache_dtype: torch.dtype) -> tuple[MixingCost, ...]:
         """A token scales the state, adds to it and reads it."""
         operations = 5 * self.n_heads * self.size * self.state_size
-        return MixingCost(sequence_bytes=2 * self.state.unit_bytes(cache_dtype), token_operations=operations)
+        return (MixingCost(sequence_bytes=2 * self.state.unit_bytes(cache_dtype), token_operations=operations),)

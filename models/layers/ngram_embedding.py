@@ -90,8 +90,8 @@ class NgramEmbedding(AttentionLayer):
         gated = gate_by_match(kernels, keys, queries, self.value(found, kernels)).flatten(1)
         return add(kernels, gated, self.conv(self.conv_norm(gated, kernels).flatten(1), run, cache[1]))
 
-    def cost(self, cache_dtype: torch.dtype) -> MixingCost:
-        return MixingCost(sequence_bytes=2 * self.state.unit_bytes(cache_dtype))
+    def costs(self, cache_dtype: torch.dtype) -> tuple[MixingCost, ...]:
+        return (MixingCost(sequence_bytes=2 * self.state.unit_bytes(cache_dtype)),)
 
     def workspace_bytes(self, tokens: int, context: int, device: str) -> int:
         return tokens * (2 * self.looked_up + 6 * self.width) * torch.float32.itemsize
@@ -119,8 +119,7 @@ class NgramBlock(GatedBlock):
     def __init__(self, ngrams: NgramEmbedding, attention: Sublayer, experts: Sublayer, shape: tuple[int, int]) -> None:
         super().__init__(attention, experts, shape)
         self.ngrams = ngrams
-        for name in list(self._modules)[:-1]:
-            self._modules[name] = self._modules.pop(name)  # in the order of their use
+        self.declare_last("norm", "attention", "second_norm", "feed_forward")
 
     def layers(self) -> Iterator[Any]:
         return iter((self.ngrams, *super().layers()))

@@ -1,3 +1,5 @@
+from typing import Protocol
+
 from torch import Tensor
 
 from models.layers.base import Layer
@@ -31,3 +33,9 @@ class Norm(Layer):
     def _settings(self) -> tuple[Tensor | None, Tensor | None, float, bool]:
         weight, bias = (None if part is None else part.values for part in (self.weight, self.bias))
         return weight, bias, self.eps, self.centered
+
+
+class MakeNorm(Protocol):
+    """`Family.norm`, which knows the family's kind of norm and its epsilon."""
+
+    def __call__(self, catalog: Catalog, name: str | None, shape: tuple[int, ...], *heads: range) -> Norm: ...

@@ -1,8 +1,9 @@
 """Rotary position embeddings, with linear, Llama-3, LongRoPE and YaRN scaling."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -81,7 +82,7 @@ class RopeSettings:
 
 
 class Rope(nn.Module):
-    """A stage has one for each kind of rope among its layers."""
+    """Gives a step's cosines and sines."""
 
     def __init__(self, catalog: Catalog, settings: RopeSettings) -> None:
         super().__init__()
@@ -99,3 +100,14 @@ class Rope(nn.Module):
             self._frequencies = plain if self.divisors is None else plain / self.divisors.values
         cos, sin = angles(kernels, positions, self._frequencies, self.magnitude, self.settings.lag)
         return Rotation(cos, sin, self.settings.pairs, self.settings.last)
+
+
+class Ropes(nn.ModuleList):
+    """One `Rope` for each kind among some layers, which then share its angles."""
+
+    @classmethod
+    def of(cls, catalog: Catalog, kinds: Iterable[RopeSettings]) -> Self:
+        return cls(Rope(catalog, settings) for settings in dict.fromkeys(kinds))
+
+    def rotations(self, positions: Tensor, kernels: Kernels) -> dict[RopeSettings, Rotation]:
+        return {rope.settings: rope(positions, kernels) for rope in cast(Iterable[Rope], self)}

@@ -51,10 +51,8 @@ def attention(
     reach = reach_of(window, chunk)
     for rows, own in batch.chunks():
         start, stop = max(0, _first_seen(own.position, reach)), own.position + len(own.tokens)
-        pages, seen = (
-            list(own.pages[start // PAGE : pages_for(stop)]),
-            slice(start % PAGE, start % PAGE + stop - start),
-        )
+        pages = list(own.pages[start // PAGE : pages_for(stop)])
+        seen = slice(start % PAGE, start % PAGE + stop - start)
         for head in range(cache.keys.shape[1]):
             keys, values = (part[pages, head].float().flatten(0, 1)[seen] for part in (cache.keys, cache.values))
             heads = slice(max(0, head * group - offset), (head + 1) * group - offset)

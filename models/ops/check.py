@@ -207,10 +207,8 @@ class _Variants:
             yield self._refill(call).with_arguments(**own)
 
     def _chosen(self, like: Tensor, entries: Entries, block: int) -> Tensor:
-        count, entries = (
-            min(like.shape[1], 128 // block + like.shape[1] % 16),
-            replace(entries, every=entries.every * block),
-        )
+        count = min(like.shape[1], 128 // block + like.shape[1] % 16)
+        entries = replace(entries, every=entries.every * block)
         seen = [entries.seen(chunk)[1] for _, chunk in entries.batch.chunks()]
         scores = (self._random(like.new_empty(own.shape), own.shape).masked_fill(~own, -torch.inf) for own in seen)
         chosen = torch.cat([best_entries(own, count) for own in scores])

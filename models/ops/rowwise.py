@@ -1,10 +1,13 @@
 """Norms, activations and sums: operations on each token alone."""
 
+from collections.abc import Sequence
+from functools import partial, reduce
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from models.ops.operation import operation
+from models.ops.operation import BackEnd, operation
 
 
 @operation()
@@ -56,3 +59,8 @@ def add(a: Tensor, b: Tensor, b_scale: Tensor | None = None) -> Tensor:
 def concat(a: Tensor, b: Tensor) -> Tensor:
     """[T, H, A] and [T, H, B] -> [T, H, A + B]."""
     return torch.cat([a, b], -1)
+
+
+def join_columns(kernels: BackEnd, parts: Sequence[Tensor]) -> Tensor:
+    """[T, A], [T, B], ... -> [T, A + B + ...], by `concat`, so that a step can record it."""
+    return reduce(partial(concat, kernels), [part[:, None] for part in parts])[:, 0]

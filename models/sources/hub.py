@@ -48,10 +48,8 @@ def offer_for(name: HubName) -> Offer:
         return Offer(revision, names, part_names(chosen))
     models = gguf_models(names)
     if name.path or (models and not (has_safetensors(names) and str(name.tag).upper() in QUANTS)):
-        wanted, choices = (
-            ":".join(filter(None, (name.path, name.tag))),
-            ", ".join(models) if name.path else offered(models),
-        )
+        wanted = ":".join(filter(None, (name.path, name.tag)))
+        choices = ", ".join(models) if name.path else offered(models)
         remedy = f"Choose one of {choices}." if models else "It holds no GGUF model, so leave the path out."
         raise UserError(f"{name.place} has no {wanted}. {remedy}")
     return Offer(revision, names, [])
