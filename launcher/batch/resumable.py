@@ -17,7 +17,7 @@ from pydantic_core import from_json
 from launcher.batch.journal import VERSION, Journal, Run
 from launcher.batch.output import Output
 from launcher.batch.prompts import Prompt
-from launcher.settings import Config, leaves
+from launcher.settings.validation import changed_keys
 from models.errors import FileChanged, UserError
 
 _ROW_START = b'{"id": '
@@ -56,7 +56,7 @@ class Resumable(Output):
         self.waiting = self._journal.read_rows(self.written)
 
     def require_same(self, before: dict[str, Any], now: dict[str, Any]) -> None:
-        if changes := _changes(before, now):
+        if changes := [_change(key, value, now.get(key)) for key, value in changed_keys(before, now).items()]:
             raise UserError(f"Cannot resume output={self._path}: {'; '.join(changes)}. Put that back, {_AFRESH}.")
 
     def _foreign(self) -> UserError:
@@ -136,13 +136,7 @@ def _is_torn(line: bytes) -> bool:
     return (b"\0" in line or not line.endswith(b"\n")) and _ROW_START.startswith(line[: len(_ROW_START)].rstrip(b"\0"))
 
 
-def _changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    def told(key: str) -> str:
-        if key in ("input", "model", "lora", "chat_template"):  # digests, which would tell the user nothing
-            return f"the contents of {key}= have changed"
-        return f"{key} was {json.dumps(before[key])} and is now {json.dumps(now.get(key))}"
-
-    # An earlier release did not note the keys that it lacked, and went as their defaults do.
-    defaults = {key: default for key, default, _ in leaves(Config()) if key in now}
-    before = defaults | {"chat_template": None} | before  # which is noted only where it is a file
-    return [told(key) for key in before if before[key] != now.get(key)]
+def _change(key: str, before: Any, now: Any) -> str:
+    if key in ("input", "model", "lora", "chat_template"):  # digests, which would tell the user nothing
+        return f"the contents of {key}= have changed"
+    return f"{key} was {json.dumps(before)} and is now {json.dumps(now)}"

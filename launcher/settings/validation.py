@@ -40,6 +40,14 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def changed_keys(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """Compares two runs' flat settings, before one resumes the other. Gives the earlier value of each that differs."""
+    # An earlier release did not record the keys that it lacked, and behaved as their defaults do.
+    defaults = {key: value for key, value, _ in leaves(Config())} | {"chat_template": None}  # recorded only if given
+    earlier = {key: defaults.get(key) for key in now} | dict(before)
+    return {key: value for key, value in earlier.items() if value != now.get(key)}
+
+
 def unknown_key(key: str) -> UserError:
     names = [name for name, _, _ in leaves(Config()) if name != key]
     same_ending = [name for name in names if name.endswith("." + key.rpartition(".")[2])]

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from launcher.settings import Sampling, leaves
+from launcher.settings.validation import changed_keys
 from launcher.training.hybrid import GGUF_NAME, RESULTS, Hybrid
 from models.changes import Appender, Watch
 from models.disk import lock
@@ -66,10 +66,7 @@ class Folder:
         if not self._checkpoint.exists():
             return None
         notes = checkpoint.read_notes(self._checkpoint)
-        identity = {**self._identity, "chat_template": self._identity.get("chat_template")}  # which is there if given
-        # An earlier release did not note the sampling keys that it lacked, and went as their defaults do.
-        before = {key: default for key, default, _ in leaves(Sampling(), "sampling.")} | notes["identity"]
-        changed = [key for key, value in identity.items() if before.get(key) != value]
+        changed = list(changed_keys(notes["identity"], self._identity))
         if changed and not overwrite:
             raise UserError(
                 f"{self._checkpoint} is from a run with another {changed[0]}. "

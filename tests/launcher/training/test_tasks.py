@@ -107,6 +107,11 @@ def test_a_folder_is_replaced_only_when_asked(ggufrun, finetune, tmp_path):
     ggufrun(*command).assert_refused("already has adapter_model.safetensors")
 
 
+def test_a_run_does_not_carry_on_without_the_metadata_that_it_began_with(ggufrun, finetune):
+    assert ggufrun(*finetune, "output=out", "finetune.steps=1", "metadata.llama.rope.freq_base=500.0").status == 0
+    ggufrun(*finetune, "output=out", "finetune.steps=2").assert_refused("another metadata.llama.rope.freq_base")
+
+
 def test_only_a_log_of_ours_is_replaced(ggufrun, finetune, tmp_path):
     (tmp_path / "out").mkdir()
     write_rows(tmp_path / "out/log.jsonl", [{"step": 1, "loss": 2.5}])
