@@ -1,4 +1,4 @@
-"""One step's tokens, as a flat list from many sequences."""
+"""One step's tokens, as a flat list from many sequences. Chunks of prefill and decode tokens share a batch."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -76,7 +76,7 @@ class Layout(NamedTuple):
 
     @property
     def is_plain_decode(self) -> bool:
-        """Whether a recorded decode step can stand for it. That has latent attention's absorbed form."""
+        """Whether a recorded decode step can run it: one token a chunk, and no expanded latent attention."""
         return len(self.tokens) == len(self.counts) and FORMS[True] not in self.forms
 
     def chunks(self) -> list[Chunk]:
@@ -89,7 +89,7 @@ class Layout(NamedTuple):
         return chunks
 
     def pack(self) -> np.ndarray:
-        """A `Batch`'s buffer, up to its pages."""
+        """The contents of a `Batch`'s buffer, without the page tables."""
         starts = np.zeros(len(self.counts) + 1, np.int32)
         np.cumsum(self.counts, out=starts[1:])
         positions, adapters, tables = self.positions, self.adapters, self.page_starts
@@ -157,7 +157,7 @@ class Batch:
 
     @property
     def slots(self) -> Tensor:
-        """Where each token goes in the cache: page * PAGE + place in the page."""
+        """Where each token goes in the KV cache (vLLM's slot mapping): page * PAGE + place in the page."""
         return self._part(self._group_start(self.group_index), self.n_tokens)
 
     @property
@@ -185,7 +185,7 @@ class Batch:
             yield slice(start, start := start + len(c.tokens)), own
 
     def ends(self, rows: list[int]) -> "Batch | None":
-        """Only these rows, if they are in order, and those of each chunk are its last."""
+        """The batch of only these rows. None unless they are in order, and each chunk's are its last tokens."""
         wanted, chunks, taken = set(rows), [], list[int]()
         for chunk, stop in zip(self.source, accumulate(len(chunk.tokens) for chunk in self.source), strict=True):
             if count := len(wanted.intersection(range(stop - len(chunk.tokens), stop))):

@@ -28,7 +28,7 @@ class Watch:
         self.add(paths)
 
     def add(self, paths: Iterable[Path]) -> None:
-        """Before they are read. One that cannot be read is left out, since its reader says what is wrong."""
+        """Call it before the files are read. One that cannot be read is left out: its reader says what is wrong."""
         for path in map(Path.absolute, paths):
             with suppress(OSError):
                 if path not in self._files and path.is_file():
@@ -47,7 +47,7 @@ class Watch:
             self.add(ours)
 
     def check(self) -> None:
-        """After the files were read, and before the result is used. Once it has failed, it always does."""
+        """Raises if a file has changed. Call it before a result is used. Once it has raised, it always does."""
         for path, file in self._files.items():
             if self._failure is None and (change := file.change()):
                 self._failure = f"{path} {change} while it was in use. Put it back as it was, and start again."

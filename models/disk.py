@@ -14,12 +14,12 @@ log = logging.getLogger(__name__)
 
 
 def user_path(text: str | os.PathLike[str]) -> Path:
-    """A shell leaves the `~` of `key=~/file` as it is."""
+    """Expands `~`, which a shell leaves as it is in `key=~/file`."""
     return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's raises on an unknown user)
 
 
 def lock(file: IO, refusal: str) -> None:
-    """Until the file is closed, or this process dies."""
+    """Locks the file until it is closed or this process dies. Raises `refusal` if another process has it."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -29,7 +29,7 @@ def lock(file: IO, refusal: str) -> None:
 
 
 def commit(partial: Path, path: Path) -> None:
-    """Whenever the process or the machine stops, `path` is the old file or all of the new one."""
+    """Renames `partial` to `path`. After any crash, `path` is the old file or all of the new one."""
     _sync(partial)
     partial.replace(path)
     with suppress(OSError):  # not every file system can sync a folder
@@ -37,7 +37,7 @@ def commit(partial: Path, path: Path) -> None:
 
 
 def write_whole(path: Path, pieces: Iterable[bytes]) -> None:
-    """For a file that has one writer. What a killed one leaves behind is used again."""
+    """Writes atomically, for a file with one writer. A killed writer's temporary file is overwritten next time."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("wb") as file:

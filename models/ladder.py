@@ -1,4 +1,4 @@
-"""The sizes at which a stage's work is recorded. A step is padded to the next one."""
+"""The batch sizes at which a stage's work is recorded (CUDA graph capture sizes). A step is padded to the next."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,20 +14,24 @@ _SPARE_CHUNKS = 16  # for padding, and for prompts that are cut at a checkpoint
 
 
 class Shape(NamedTuple):
+    """The size of a recorded step."""
+
     tokens: int
     chunks: int
 
     def holds(self, layout: Layout) -> bool:
-        """The chunks that it has to spare take the padding, and each of those has one page."""
+        """Whether the batch can be padded to it. The padding goes in the spare chunks, at most a page in each."""
         return 0 <= self.tokens - len(layout.tokens) <= PAGE * (self.chunks - len(layout.counts))
 
     def padding(self, layout: Layout) -> np.ndarray:
-        """The tokens in each chunk that it has to spare. Some may have none."""
+        """How many tokens of padding go in each spare chunk. Some may get none."""
         spare = self.chunks - len(layout.counts)
         return (self.tokens - len(layout.tokens) + np.arange(spare, dtype=np.int32)) // max(1, spare)
 
 
 class Ladder(NamedTuple):
+    """The recorded sizes, smallest first, for each kind of work."""
+
     decode: Sequence[int] = ()  # sequences
     prompt: Sequence[Shape] = ()
     head: Sequence[int] = ()  # rows of logits
@@ -39,16 +43,16 @@ class Ladder(NamedTuple):
 
 
 def covering(sizes: Sequence[int], most: int) -> list[int]:
-    """Up to the first that holds `most`."""
+    """The `sizes` up to the first that is at least `most`."""
     return [size for smaller, size in zip((0, *sizes), sizes, strict=False) if smaller < most]
 
 
 def prompt_shapes(most_tokens: int, sequences: int) -> list[Shape]:
-    """Each has more tokens than chunks, or kernels would take it for a decode step."""
+    """The recorded sizes of prefill steps. Each has more tokens than chunks, or kernels would take it for decode."""
     sizes = (min(size, most_tokens) for size in covering(_PROMPT_TOKENS, most_tokens))
     return [Shape(size, min(size // 2, sequences + _SPARE_CHUNKS)) for size in sizes if size > 1]
 
 
 def doubling(most: int, limit: int) -> list[int]:
-    """For the head, whose graphs each keep their logits: together that is under twice the largest."""
+    """Powers of two that cover `most`, within `limit`. Each graph of the head keeps its logits, so they are few."""
     return covering([1 << power for power in range(limit.bit_length())], most)

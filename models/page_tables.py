@@ -1,4 +1,4 @@
-"""A worker's page tables: one for each request slot and paged group. They outlast steps, which send only changes."""
+"""A worker's page tables (block tables), one for each request slot and paged group. A step sends only changes."""
 
 from collections.abc import Sequence
 
@@ -26,7 +26,7 @@ class PageTables:
         return groups * (slots + 1) * length
 
     def starts(self, slots: np.ndarray) -> np.ndarray:
-        """[groups, len(slots)]"""
+        """Where these request slots' tables begin in the flat array: [groups, len(slots)]."""
         return self._group_starts + slots * self.length
 
     def write(self, changes: np.ndarray) -> None:

@@ -20,7 +20,7 @@ from models.weights.slices import Catalog, Shard
 
 
 class Predictor(nn.Module):
-    """The last stage's. Its keys and values lie in the first group's pages, even if it has a sliding window."""
+    """The MTP block, on the last stage. Its KV cache is in the first group's pages, even with a sliding window."""
 
     def __init__(self, family: Family, shard: Shard, embedding: Embedding | None, head: Head) -> None:
         """It shares the weights of the stage's `embedding` and `head`, unless the block has its own."""
@@ -54,11 +54,11 @@ class Predictor(nn.Module):
         return self.block.mixer
 
     def final_state(self, head: Head, hidden: Tensor, kernels: Kernels) -> Tensor:
-        """From what `head` takes, which is the model's or its own."""
+        """The hidden state that the block reads, from the input of `head`, which is the model's or its own."""
         return hidden if self._from_streams else head.norm(hidden, kernels)
 
     def page_bytes(self, dtype: torch.dtype) -> int:
-        """With the one hidden state that is kept for each page."""
+        """Its part of a page: keys and values, and the one hidden state that is kept for each page."""
         return sum(state.unit_bytes(dtype) for state in self._mixer.states) + self.width * torch.float32.itemsize
 
     def allocate(self, pages: int, dtype: torch.dtype, device: torch.device) -> Any:

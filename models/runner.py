@@ -1,4 +1,7 @@
-"""Runs a loaded stage on its cache. Steps and the head are recorded once for each size of a ladder, and replayed."""
+"""The model runner: runs a loaded stage on its KV cache, replaying a recording where the ladder has the size.
+
+A recording is a CUDA graph on a GPU, and a list of native calls on a CPU.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -34,7 +37,7 @@ class Runner:
         ladder: Ladder,
         draws: bool,
     ) -> None:
-        """If it `draws`, the head's logits come with a sampled token."""
+        """With `draws`, computing the logits also samples a token from them."""
         self._forward = partial(stage, cache=cache, kernels=kernels, all_reduce=all_reduce)
         self.tables, self._kernels, self._ladder, self._head, self._draws = tables, kernels, ladder, stage.head, draws
         self._recordings: dict[tuple[str, int | Shape], Callable[[], Any]] = {}
@@ -55,7 +58,7 @@ class Runner:
     def run(
         self, layout: Layout, hidden: Tensor | None, rows: list[int] | None, fill_in: FillIn | None = None
     ) -> Tensor:
-        """`layout` has the pages of `tables`."""
+        """The stage's output, for all tokens or for `rows`. `layout` must use the page tables in `tables`."""
         count = len(layout.tokens)
         rows = None if rows is None or len(rows) == count else rows
         if (shape := self._ladder.shape_for(layout)) is None:
@@ -71,7 +74,7 @@ class Runner:
         return out[:count].clone() if rows is None else out[to_device(np.array(rows, np.int64), self._device)]
 
     def logits(self, x: Tensor, noise: np.ndarray | None) -> Logits:
-        """Of what `run` gave, valid until the next step. If it draws, `noise` is as `Logits.of` takes it."""
+        """The logits of what `run` gave, valid until the next step. With `draws`, `noise` is as for `Logits.of`."""
         assert self._head is not None
         rows, self._final_width = x.shape
         if (size := next((size for size in self._ladder.head if size >= rows), None)) is None:
@@ -85,12 +88,15 @@ class Runner:
         return logits if size == rows else Logits(*(part[:rows] for part in logits))
 
     def batch(self, layout: Layout) -> Batch:
-        """For a pass that is not replayed."""
+        """The batch on the device, for a pass that is not replayed."""
         buffer, chunks = to_device(layout.pack(), self._device), () if layout.is_plain_decode else layout.chunks()
         return Batch(buffer, len(layout.tokens), len(layout.counts), chunks, self._groups, self.tables.device)
 
     def __call__(self, chunks: list[Chunk], hidden: Tensor | None, rows: list[int] | None) -> Tensor:
-        """For when no sequence is running: the chunks take the first request slots. A window's pages wrap around."""
+        """Runs chunks outside the scheduler, in the first request slots, so no sequence may be running.
+
+        A sliding window's pool may be smaller than the chunks' page numbers, which then wrap around.
+        """
         changes = [
             (group, slot, index, page % (size - 1))
             for group, size in enumerate(self.tables.pool_sizes)
@@ -101,7 +107,7 @@ class Runner:
         return self.run(self._in_slots(Layout.of(chunks), np.arange(len(chunks))), hidden, rows)
 
     def padding(self, chunks: list[Chunk]) -> list[int]:
-        """The tokens in each chunk that it would add to these."""
+        """The token counts of the chunks that would pad these to a recorded size."""
         shape = self._ladder.shape_for(layout := Layout.of(chunks))
         return [] if shape is None else shape.padding(layout).tolist()
 

@@ -1,4 +1,4 @@
-"""What one rank holds of a model: some layers, under their own numbers, and its shard of each."""
+"""What one rank holds of a model: a pipeline stage's layers, and its tensor-parallel shard of each."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -71,7 +71,7 @@ class Stage(nn.Module):
 
     @property
     def predictor_weights(self) -> list[Weight]:
-        """Those that it does not share with the stage. They are never offloaded."""
+        """The MTP block's weights that it does not share with the stage. They are never offloaded."""
         if self.predictor is None:
             return []
         shared = set(weights_of(self))
@@ -95,12 +95,12 @@ class Stage(nn.Module):
 
     @property
     def lenders(self) -> dict[int, int]:
-        """For each block that borrows an earlier one's cache, the places of both."""
+        """Maps each block that shares an earlier block's KV cache to that block, both by place in `blocks`."""
         keys = [mixer.shares_cache if (mixer := block.mixer) else None for block in self.blocks]
         return {at: keys.index(key) for at, key in enumerate(keys) if key is not None and keys.index(key) < at}
 
     def state_bytes(self, dtype: torch.dtype) -> list[int]:
-        """Of one page or slot, for each of `state_groups`."""
+        """The bytes of one page or state slot, for each of `state_groups`."""
         lenders = self.lenders
         mixers = [block.mixer for at, block in enumerate(self.blocks) if at not in lenders]
         states = [state for mixer in mixers if mixer for state in mixer.states]
@@ -113,12 +113,12 @@ class Stage(nn.Module):
         return self.state_bytes(dtype)[0] // PAGE
 
     def state_bytes_per_sequence(self, dtype: torch.dtype) -> int:
-        """What a long sequence keeps besides: its windows and its recurrent state."""
+        """The fixed size of a long sequence's sliding windows and recurrent state."""
         sizes = list(zip(self.state_groups, self.state_bytes(dtype), strict=True))[1:]
         return sum(size if group.window is None else size // PAGE * group.window for group, size in sizes)
 
     def mixing_costs(self, dtype: torch.dtype) -> Counter[MixingCost]:
-        """With the number of layers that have each."""
+        """The costs of its attention and recurrent layers, with the number of layers that have each."""
         return Counter(cost for mixer in self.mixers for cost in mixer.costs(dtype))
 
     def allocate_cache(

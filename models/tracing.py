@@ -54,7 +54,7 @@ def _replacements(module: nn.Module) -> Iterator[tuple[Replaced, nn.Module]]:
 
 
 def _stand_in_for_unloaded(module: nn.Module, device: torch.device) -> None:
-    """Weights that an operator does not keep are not loaded."""
+    """Gives placeholders to the weights that a user's operator dropped, and so were not loaded."""
     for weight in weights_of(module):
         *leading, columns = map(len, weight.slice.ranges)
         if isinstance(weight, Matrix) and not hasattr(weight, "packed"):
@@ -66,7 +66,7 @@ def _stand_in_for_unloaded(module: nn.Module, device: torch.device) -> None:
 
 
 class _Tracer(ReferenceKernels):
-    """Only a layout's first call has a result of its own: random for a product, and an operation's real one."""
+    """Notes the first call of each layout. Later ones reuse its result, which for a product is random."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()

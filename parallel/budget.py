@@ -1,3 +1,5 @@
+"""A rank's memory budget: RAM, and VRAM where it has a GPU."""
+
 from dataclasses import dataclass, replace
 
 
@@ -7,12 +9,12 @@ class MemoryBudget:
 
     host: int  # for the whole process
     process: int  # of those, what it takes before it has a model
-    device: int | None = None  # None where there is no card
+    device: int | None = None  # None where there is no GPU
     weights: int | None = None  # on the device
     training: int = 0  # of the device's, what a training pass takes in place of a step
 
     def within(self, device: int | None, host: int | None, weights: int | None) -> "MemoryBudget":
-        """With the user's budgets. Without a card, the device holds nothing but weights."""
+        """Capped by the user's budgets. Without a GPU, the device holds nothing but weights."""
         budget = replace(self, host=_least(self.host, host) or 0, weights=weights)
         if self.device is None:
             return replace(budget, weights=_least(weights, device))

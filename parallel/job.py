@@ -1,3 +1,5 @@
+"""The settings of one loaded model, as every rank gets them."""
+
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +12,8 @@ from parallel.mapping import Mapping
 
 
 class CacheTokens(NamedTuple):
+    """Sizes of the KV cache, in tokens."""
+
     least: int  # that will do
     wanted: int
     most: int  # that can be used
@@ -45,7 +49,7 @@ class Job:
 
     @property
     def step_tokens(self) -> int:
-        """The most that a step can have."""
+        """The most tokens that a step can have."""
         return min(self.max_batch_tokens, self.context * self.max_seqs)
 
     def cache_dtype(self, floats: torch.dtype) -> torch.dtype:

@@ -1,4 +1,4 @@
-"""Which rank does what. Ranks of one stage are neighbours, so that a tensor-parallel group stays on one host."""
+"""Each rank's place in data, pipeline and tensor parallelism. A stage's ranks are neighbours, to share a host."""
 
 from dataclasses import dataclass
 

@@ -18,7 +18,7 @@ class Place:
     local_rank: int = 0
     local_size: int = 1
     hosts: tuple[str, ...] = ()  # of every rank, once they have met. A host's ranks are neighbours.
-    by_srun: bool = False  # which may show each task only its own cards
+    by_srun: bool = False  # which may show each task only its own GPUs
     cores: int | None = None  # that are this rank's alone
     # Its index among the host's ranks that may use the same cores, and their number, once they have met.
     among_sharers: tuple[int, int] | None = None

@@ -1,4 +1,4 @@
-"""How many pages or state slots each group has. They follow from the first group's pages, and grow with them."""
+"""The pages or state slots of each KV cache group. They follow from the first group's pages, and grow with them."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,7 @@ def request_slots(job: Job, groups: Sequence[StateGroup], pages: int) -> int:
 
 
 def pool_sizes(job: Job, groups: Sequence[StateGroup], pages: int) -> list[int]:
-    """A rank allocates one more of each, for the rows that pad a recorded step."""
+    """The pages or slots of each group. A rank allocates one more of each, for the rows that pad a recorded step."""
     sequences = request_slots(job, groups, pages)
     checkpoints = max(_IDLE_CHECKPOINTS, sequences // 2)
 
@@ -35,5 +35,5 @@ def pool_sizes(job: Job, groups: Sequence[StateGroup], pages: int) -> list[int]:
 
 
 def pool_bytes(job: Job, groups: Sequence[StateGroup], pages: int, unit_bytes: Sequence[int]) -> int:
-    """With the padding rows' share. `unit_bytes` is `Stage.state_bytes`."""
+    """All the pools' bytes, with the padding rows' share. `unit_bytes` is `Stage.state_bytes`."""
     return sum((size + 1) * each for size, each in zip(pool_sizes(job, groups, pages), unit_bytes, strict=True))

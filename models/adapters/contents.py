@@ -8,7 +8,7 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Factors:
-    """They add scale * b @ a to a weight. A stack of weights has a stack of each, or one that it shares."""
+    """LoRA's A and B, which add scale * b @ a to a weight. For a stack, each is a stack or one shared matrix."""
 
     a: Tensor  # [..., rank, columns]
     b: Tensor  # [..., rows, rank]

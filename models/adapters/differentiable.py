@@ -124,7 +124,10 @@ class Differentiable(ReferenceKernels):
 
 
 def _causal(q: Tensor, keys: Tensor, values: Tensor, scale: float, sinks: Tensor | None) -> Tensor:
-    """Of one whole sequence. A sink is a token before the first, whose key has a column that only the queries share."""
+    """Causal attention over one whole sequence.
+
+    A sink becomes a token before the first. Its key is zero but for an extra column, where every query has a 1.
+    """
     extra = int(sinks is not None)
     size = max(q.shape[2], values.shape[2]) + 8 * extra  # with unequal sizes PyTorch would keep every score
     q, keys, values = (

@@ -25,13 +25,13 @@ def read_adapter(path: Path, family: Family) -> Contents:
 
 
 def adapter_files(path: Path) -> list[Path]:
-    """Those that `read_adapter` reads."""
+    """The files that `read_adapter` reads."""
     folder = _peft_folder(path)
     return [path] if folder is None else [folder / peft_folder.CONFIG, folder / peft_folder.WEIGHTS]
 
 
 def _peft_folder(path: Path) -> Path | None:
-    """One of its files names it too."""
+    """The PEFT folder that `path` is, or is a file of. None for a GGUF adapter."""
     if path.name in (peft_folder.CONFIG, peft_folder.WEIGHTS, "adapter_model.bin"):
         return path.parent
     return path if path.is_dir() else None

@@ -15,7 +15,7 @@ def target_in(adapter: Contents, path: SidePath) -> Target | None:
 
 
 def cut(target: Target, factors: Factors, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The layer's part, in order of use: [matrices, rank, inputs] and [matrices, outputs, rank]."""
+    """The layer's shard of the factors, in order of use: [matrices, rank, inputs] and [matrices, outputs, rank]."""
     *stack, rows, columns = (slice(span.start, span.stop) for span in target.ranges)
     count = target.heads or (target.shape[0] if stack else 1)
     b = factors.b if target.heads is None else factors.b.unflatten(0, (target.heads, -1))

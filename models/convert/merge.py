@@ -19,7 +19,7 @@ from models.adapters.copies import check_copy
 from models.adapters.loading import check_adapter, read_adapter
 from models.adapters.shards import cut, target_in
 from models.convert.source import Source
-from models.convert.tensors import Tensor
+from models.convert.tensors import OutputTensor
 from models.errors import UserError
 from models.families import family_of
 from models.layers.compressed_attention import CompressedAttention
@@ -54,7 +54,7 @@ class _Term(NamedTuple):
                 yield (first, a.T, b.T) if self.transposed else (first, b, a)
 
 
-def merged(source: Source, lora: Path, kind: QuantType) -> list[Tensor]:
+def merged(source: Source, lora: Path, kind: QuantType) -> list[OutputTensor]:
     """The model's tensors with the adapter added. `kind` is the type that they will be written in."""
     family = family_of(source.header)
     adapter = read_adapter(lora, family)
@@ -79,7 +79,7 @@ def merged(source: Source, lora: Path, kind: QuantType) -> list[Tensor]:
     return [replace(t, pieces=_added(t.name, t.pieces, terms[t.name])) if t.name in terms else t for t in tensors]
 
 
-def _named(source: Source, name: str) -> Tensor:
+def _named(source: Source, name: str) -> OutputTensor:
     return next(tensor for tensor in source.tensors() if tensor.name == name)
 
 

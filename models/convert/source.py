@@ -9,7 +9,7 @@ from typing import Any
 import gguf
 
 from models.convert.model import open_model
-from models.convert.tensors import Tensor, plan_tensors
+from models.convert.tensors import OutputTensor, plan_tensors
 from models.convert.tokenizer import tokenizer_keys
 from models.weights.folder import shard_names
 from models.weights.header import Header, TensorInfo, stored_keys
@@ -22,7 +22,7 @@ from models.weights.stored import read_rows
 @dataclass(frozen=True)
 class Source:
     header: Header  # for a folder, as if it had been converted to F32
-    tensors: Callable[[], list[Tensor]]  # each call is good for one pass
+    tensors: Callable[[], list[OutputTensor]]  # each call is good for one pass
     stored_keys: dict[str, bytes] = field(default_factory=dict)  # the keys that can be copied as a GGUF file has them
 
 
@@ -56,7 +56,8 @@ def _gguf(path: Path) -> Source:
     for name in sorted(header.tensors.keys() - tables):
         Catalog(header, Shard()).info(name)  # which refuses a type that cannot be read
 
-    def tensors() -> list[Tensor]:
-        return [Tensor(name, info.shape, read_rows(info), name in tables) for name, info in header.tensors.items()]
+    def tensors() -> list[OutputTensor]:
+        infos = header.tensors.values()
+        return [OutputTensor(info.name, info.shape, read_rows(info), info.name in tables) for info in infos]
 
     return Source(header, tensors, stored_keys(header.path))

@@ -21,14 +21,16 @@ _MIXTRAL_PROJECTIONS = {"gate": "w1", "down": "w2", "up": "w3"}
 
 
 @dataclass(frozen=True)
-class Tensor:
+class OutputTensor:
+    """A tensor of the GGUF file that is being written."""
+
     name: str
     shape: Shape
     pieces: Iterable[torch.Tensor]  # float32, whole rows, in order; good for one pass
     is_table: bool = False  # it holds whole numbers, and is written as I32
 
 
-def plan_tensors(model: Model) -> list[Tensor]:
+def plan_tensors(model: Model) -> list[OutputTensor]:
     """Every tensor that the model has is found with its shape, and every one of the checkpoint is accounted for."""
     checkpoint, layers = model.checkpoint, model.config.num_hidden_layers
     names = gguf.get_tensor_name_map(model.architecture.arch, layers)
@@ -40,7 +42,7 @@ def plan_tensors(model: Model) -> list[Tensor]:
             gguf_name = names.get_name(tensor.name, try_suffixes=(".weight", ".bias"))
             if gguf_name is None:
                 raise _no_place(checkpoint, name)
-            tensors.append(Tensor(gguf_name, tensor.shape, tensor.pieces))
+            tensors.append(OutputTensor(gguf_name, tensor.shape, tensor.pieces))
 
     # DeepSeek-V3's extra layers predict further tokens for speculation. Old checkpoints store rope's frequencies.
     extra_layers = range(layers, layers + (getattr(model.config, "num_nextn_predict_layers", None) or 0))
@@ -58,8 +60,8 @@ def _no_place(checkpoint: Checkpoint, name: str) -> UserError:
     )
 
 
-def _whole(name: str, values: torch.Tensor) -> Tensor:
-    return Tensor(name, tuple(values.shape), [values])
+def _whole(name: str, values: torch.Tensor) -> OutputTensor:
+    return OutputTensor(name, tuple(values.shape), [values])
 
 
 def _read(checkpoint: Checkpoint, name: str, shape: Shape, step: int | None = None) -> Iterator[torch.Tensor]:
@@ -79,7 +81,7 @@ def _is_tied(model: Model) -> bool:
     return all(map(torch.equal, embedding, output))
 
 
-def _converted(model: Model, name: str, shape: Shape) -> list[Tensor]:
+def _converted(model: Model, name: str, shape: Shape) -> list[OutputTensor]:
     """What one tensor of transformers' model becomes, under names that the gguf package can map."""
     checkpoint = model.checkpoint
     if name.endswith((".experts.gate_up_proj", ".experts.down_proj")):
@@ -88,9 +90,9 @@ def _converted(model: Model, name: str, shape: Shape) -> list[Tensor]:
         return _latent_projections(model, name, shape)
     if model.architecture.halves_to_pairs and re.search(r"\.[qk]_proj\.", name):
         heads = _read(checkpoint, name, shape, head_size(model.config))
-        return [Tensor(name, shape, (torch.stack(head.chunk(2), dim=1).flatten(0, 1) for head in heads))]
+        return [OutputTensor(name, shape, (torch.stack(head.chunk(2), dim=1).flatten(0, 1) for head in heads))]
     pieces = _read(checkpoint, _stored_name(checkpoint, name), shape)
-    return [Tensor(name.replace("e_score_correction_bias", "e_score_correction.bias"), shape, pieces)]
+    return [OutputTensor(name.replace("e_score_correction_bias", "e_score_correction.bias"), shape, pieces)]
 
 
 def _stored_name(checkpoint: Checkpoint, name: str) -> str:
@@ -100,7 +102,7 @@ def _stored_name(checkpoint: Checkpoint, name: str) -> str:
     return mixtral if mixtral in checkpoint else name
 
 
-def _experts(checkpoint: Checkpoint, name: str, shape: Shape) -> list[Tensor]:
+def _experts(checkpoint: Checkpoint, name: str, shape: Shape) -> list[OutputTensor]:
     """transformers stacks the experts and fuses gate with up. A checkpoint does too, or has a matrix for each."""
     prefix, fused = name.rsplit(".", 1)
     projections = fused.removesuffix("_proj").split("_")
@@ -113,18 +115,18 @@ def _experts(checkpoint: Checkpoint, name: str, shape: Shape) -> list[Tensor]:
         return chain(*(_read(checkpoint, matrix, (rows, columns)) for matrix in stored))
 
     return [
-        Tensor(f"{prefix}.{projection}_proj.weight", (count, rows, columns), pieces(index, projection))
+        OutputTensor(f"{prefix}.{projection}_proj.weight", (count, rows, columns), pieces(index, projection))
         for index, projection in enumerate(projections)
     ]
 
 
-def _latent_projections(model: Model, name: str, shape: Shape) -> list[Tensor]:
+def _latent_projections(model: Model, name: str, shape: Shape) -> list[OutputTensor]:
     """Each head's K, transposed so that it can be applied to the query, and its V."""
     config = model.config
     heads, k_rows, v_rows, rank = config.num_attention_heads, config.qk_nope_head_dim, config.v_head_dim, shape[1]
     keys = (head[:k_rows].T for head in _read(model.checkpoint, name, shape, k_rows + v_rows))
     values = (head[k_rows:] for head in _read(model.checkpoint, name, shape, k_rows + v_rows))
     return [
-        Tensor(name.replace("kv_b_proj", "k_b_proj"), (heads, rank, k_rows), keys),
-        Tensor(name.replace("kv_b_proj", "v_b_proj"), (heads, v_rows, rank), values),
+        OutputTensor(name.replace("kv_b_proj", "k_b_proj"), (heads, rank, k_rows), keys),
+        OutputTensor(name.replace("kv_b_proj", "v_b_proj"), (heads, v_rows, rank), values),
     ]

@@ -21,7 +21,7 @@ from models.changes import Watch
 from models.convert import STAGING_PREFIX, checked_quant
 from models.convert.merge import merged
 from models.convert.source import Source, open_source, weight_files
-from models.convert.tensors import Tensor
+from models.convert.tensors import OutputTensor
 from models.disk import commit
 from models.errors import UserError
 from models.weights.damage import find_damage, warn_of_damage
@@ -75,10 +75,10 @@ def convert(
         ) from error
 
 
-def _choose_types(tensors: list[Tensor], wanted: QuantType) -> dict[str, QuantType]:
+def _choose_types(tensors: list[OutputTensor], wanted: QuantType) -> dict[str, QuantType]:
     head = "output.weight" if any(tensor.name == "output.weight" for tensor in tensors) else "token_embd.weight"
 
-    def choose(tensor: Tensor) -> QuantType:
+    def choose(tensor: OutputTensor) -> QuantType:
         if tensor.is_table:
             return QuantType.I32
         if len(tensor.shape) == 1 or not tensor.name.endswith(".weight") or _KEPT_AS_F32.search(tensor.name):
@@ -91,7 +91,7 @@ def _choose_types(tensors: list[Tensor], wanted: QuantType) -> dict[str, QuantTy
     return {tensor.name: choose(tensor) for tensor in tensors}
 
 
-def _nbytes(tensor: Tensor, kind: QuantType) -> int:
+def _nbytes(tensor: OutputTensor, kind: QuantType) -> int:
     return math.prod(gguf.quant_shape_to_byte_shape(tensor.shape, kind))
 
 
@@ -107,7 +107,9 @@ def _keys(source: Source, quant: str) -> tuple[dict[str, Any], list[bytes]]:
     return keys | {key: value for key, value in kept.items() if key not in source.stored_keys}, copied
 
 
-def _write_header(path: Path, source: Source, quant: str, tensors: list[Tensor], types: dict[str, QuantType]) -> None:
+def _write_header(
+    path: Path, source: Source, quant: str, tensors: list[OutputTensor], types: dict[str, QuantType]
+) -> None:
     keys, copied = _keys(source, quant)
     with closing(gguf.GGUFWriter(path, source.header.metadata.get("general.architecture", str))) as writer:
         for key, value in keys.items():
@@ -128,7 +130,7 @@ def _write_header(path: Path, source: Source, quant: str, tensors: list[Tensor],
         file.write((len(writer.kv_data[0]) + len(copied)).to_bytes(8, "little"))
 
 
-def _append_data(path: Path, model: Path, tensors: list[Tensor], types: dict[str, QuantType]) -> None:
+def _append_data(path: Path, model: Path, tensors: list[OutputTensor], types: dict[str, QuantType]) -> None:
     """`GGUFWriter` takes only whole tensors, and one of DeepSeek-R1's is 15 GB as float32."""
     total = sum(_nbytes(tensor, types[tensor.name]) for tensor in tensors)
     with path.open("ab") as file, tqdm(desc="Converting", total=total, unit="B", unit_scale=True, disable=None) as bar:

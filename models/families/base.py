@@ -67,14 +67,14 @@ class Family:
 
     @cached_property
     def state_groups(self) -> list[StateGroup]:
-        """Of the whole model, and so the same on every rank."""
+        """The whole model's KV cache groups, which are thus the same on every rank."""
         catalog = Catalog(self.header, Shard())
         blocks = (self.layer(catalog, index) for index in range(self.n_layers))
         return in_order(state.group for block in blocks if (mixer := block.mixer) for state in mixer.states)
 
     @property
     def hidden_width(self) -> int:
-        """Of what passes from block to block, and so from stage to stage. All that crosses them is columns of it."""
+        """The columns that pass from block to block, and so from stage to stage: the residual and anything carried."""
         return self.width
 
     @property
@@ -97,11 +97,11 @@ class Family:
         return self._at(index).block(catalog.under(f"blk.{index}"), index)
 
     def prediction_block(self, catalog: Catalog) -> Block:
-        """The first. It carries nothing from the layers before it."""
+        """The first MTP block. It takes no carried tensors from the layers before it."""
         return Block(*self._at(self.n_layers).sublayers(catalog.under(f"blk.{self.n_layers}"), self.n_layers))
 
     def prediction_norm(self, catalog: Catalog, name: str) -> Layer:
-        """What `output_norm` is to the model."""
+        """The MTP block's final norm."""
         return self.norm(catalog, name, (self.width,))
 
     def _at(self, index: int) -> "Family":
@@ -111,7 +111,7 @@ class Family:
 
     @property
     def paths(self) -> list[Path]:
-        """Of the files that it reads."""
+        """The files that it reads, with any separate MTP file."""
         return (self.predicting or self).header.paths
 
     def embedding(self, catalog: Catalog) -> Embedding:
@@ -132,7 +132,7 @@ class Family:
         return Norm(catalog, name, shape, *heads, eps=eps, centered=False)
 
     def head_norms(self, catalog: Catalog, index: int) -> list[Norm]:
-        """Of queries and keys."""
+        """The norms of each query head and each key head (QK norm)."""
         return [self.norm(catalog, name, (self.heads(index).key_size,)) for name in ("attn_q_norm", "attn_k_norm")]
 
     def block(self, catalog: Catalog, index: int) -> Block:
@@ -161,14 +161,17 @@ class Family:
         return replace(rope, base=self.sliding_rope(index).base) if "rope.freq_base_swa" in self.keys else rope
 
     def _long_rope_divisors(self) -> tuple[str | None, str | None]:
-        """Those in use, and the others. The limit decides, as in llama.cpp: cached keys cannot be turned anew."""
+        """LongRoPE's tensor in use, and the unused one.
+
+        The context limit decides, as in llama.cpp, since cached keys cannot be rotated again.
+        """
         if LONG_DIVISORS not in self.header.tensors and self.keys.get("rope.scaling.type", str, "") != "longrope":
             return None, None
         is_long = self.context_in_use > self.original_context
         return (LONG_DIVISORS, SHORT_DIVISORS) if is_long else (SHORT_DIVISORS, LONG_DIVISORS)
 
     def slides(self, index: int, every: int) -> bool:
-        """For families with a sliding window, in which every so many layers one is full unless the file differs."""
+        """Whether the layer has a sliding window. Unless the file gives a pattern, one layer in `every` is full."""
         key = "attention.sliding_window_pattern"
         if self.keys.is_array(key):
             own = self.keys.of_layer(index)
@@ -193,7 +196,7 @@ class Family:
         return Routing(self.keys.positive("expert_used_count", int), normalize=True)
 
     def stated_routing(self, sigmoid: bool) -> Routing:
-        """For the families whose keys describe it. `sigmoid` holds where they do not say."""
+        """MoE routing as the file's keys describe it. `sigmoid` is the gating where they name none."""
         keys = self.keys
         gating = keys.get("expert_gating_func", int, 0) or (_SIGMOID if sigmoid else _SOFTMAX)
         if gating not in (_SOFTMAX, _SIGMOID, _SQRT_SOFTPLUS):
@@ -219,11 +222,12 @@ class Family:
         shared_gate: Linear | None = None,
         activation: Activation | None = None,
     ) -> Experts:
-        """For the families whose `feed_forward` is a mixture."""
+        """An MoE feed-forward, for the families that have one."""
         activation = activation or self.activation
         return Experts(catalog, self.width, *self.choice_of_experts(), activation, shared, shared_gate)
 
     def choice_of_experts(self, count: int | None = None) -> tuple[int, Routing]:
+        """The number of experts and the routing, checked against each other."""
         count, routing = count or self.keys.positive("expert_count", int), self.routing()
         if count % routing.groups:
             raise self.keys.error("expert_group_count", f"should divide the {count} experts, but is {routing.groups}")

@@ -1,4 +1,4 @@
-"""DeepSeek V2, V2-Lite, V3 and R1: latent attention, and experts beside a shared one."""
+"""DeepSeek V2, V2-Lite, V3 and R1: latent attention (MLA), and MoE with a shared expert."""
 
 from dataclasses import replace
 

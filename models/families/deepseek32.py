@@ -28,7 +28,7 @@ class DeepSeek32(DeepSeek2):
         return self.stated_routing(sigmoid=True)
 
     def chooses(self, index: int) -> bool:
-        """A layer that does not attends to the choice of the last one that did."""
+        """Whether the layer has an indexer. One without reuses the choice of the last layer that had one."""
         return True
 
     def attention(self, catalog: Catalog, index: int) -> LatentAttention:

@@ -29,7 +29,7 @@ class Gemma4(Gemma3):
 
     @cached_property
     def sources(self) -> dict[int | None, int]:
-        """For each kind of window among those layers, the last earlier layer of that kind."""
+        """For each window size among the layers that share a KV cache, the layer that makes their keys and values."""
         last = {self.window(index): index for index in range(self.first_sharing)}
         kinds = dict.fromkeys(map(self.window, range(max(0, self.first_sharing), self.n_layers)))
         if kinds.keys() - last.keys():

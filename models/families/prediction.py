@@ -1,4 +1,4 @@
-"""Finding a model's prediction block: in its own file, or in an mtp- file beside it."""
+"""Finds a model's multi-token prediction (MTP) block: in its own file, or in an mtp- file beside it."""
 
 from collections.abc import Mapping
 from difflib import SequenceMatcher
@@ -25,7 +25,7 @@ _ELSE = "Or use engine.draft=ngram."
 
 
 def add_prediction(family: Family, overrides: Mapping[str, Any]) -> None:
-    """Its last stage will then have a `Predictor`."""
+    """Sets `family.predicting`, so that the last stage gets a `Predictor`."""
     path, block = family.header.path, f"blk.{family.n_layers}."
     if family.architecture not in _SUPPORTED:
         raise UserError(

@@ -12,7 +12,7 @@ from models.weights.slices import Catalog
 
 
 def _rows_of_a_key_head(heads: DeltaHeads) -> list[int]:
-    """Of q, k, v and the gate."""
+    """How many rows of q, k, v and the gate belong to one key head."""
     return [heads.size] * 2 + [heads.group * heads.size] * 2
 
 

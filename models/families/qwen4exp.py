@@ -33,7 +33,7 @@ class Qwen4Exp(Qwen35Moe):
 
     @cached_property
     def streams(self) -> tuple[int, int]:
-        """Their number and their width."""
+        """The number of residual streams, and the width of each."""
         if (count := self.keys.get("hyper_connection.count", int)) < 2:
             raise self.keys.error("hyper_connection.count", f"should be at least 2, but is {count}")
         return count, self.width
@@ -51,7 +51,7 @@ class Qwen4Exp(Qwen35Moe):
         return super().ignores(name) or bool(found and not self.block_size(int(found[1])))
 
     def block_size(self, index: int) -> int:
-        """In tokens. With 0, a layer attends to all."""
+        """The tokens in a block of sparse attention, or 0 for a layer with full attention."""
         key = "attention.compress_ratios"
         if not 0 <= (size := self.keys.of_layer(index).get(key, int, 0)) <= _LONGEST_BLOCK:
             raise self.keys.error(key, f"should be from 0 to {_LONGEST_BLOCK}, but is {size}")

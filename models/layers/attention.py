@@ -1,4 +1,4 @@
-"""Grouped-query attention, split by heads."""
+"""Grouped-query attention (GQA), split by heads under tensor parallelism."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -43,6 +43,7 @@ class Heads:
         return self.count // self.kv_count
 
     def held(self, catalog: Catalog) -> range:
+        """This rank's query heads."""
         return catalog.heads("attn_output.weight", self.count, self.value_size)
 
     def kv_held(self, catalog: Catalog) -> range:
@@ -65,7 +66,7 @@ class Temperature(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionSettings:
-    """Of one layer."""
+    """One layer's attention."""
 
     heads: Heads
     rope: RopeSettings | None
@@ -85,7 +86,7 @@ def attention_cost(heads: int, cache: CacheShape, dtype: torch.dtype) -> MixingC
 
 
 class Attention(AttentionLayer):
-    """The norms are of each head."""
+    """`q_norm`, `k_norm` and `v_norm` apply to each head apart."""
 
     state: CacheShape
 
@@ -155,12 +156,12 @@ class Attention(AttentionLayer):
         return self.output(mixed.flatten(1), kernels)
 
     def project(self, x: Tensor, run: Pass) -> tuple[Tensor, Tensor, Tensor]:
-        """Each is [T, heads, size]."""
+        """Queries, keys and values, each [T, heads, size]."""
         q, *others = project(x, run.kernels, self.q, self.k, self.v)
         return q.unflatten(1, (self.n_heads, self.q_size)), *self.keys_and_values(others, run)
 
     def keys_and_values(self, projected: Sequence[Tensor], run: Pass) -> tuple[Tensor, Tensor]:
-        """As the cache takes them, but for rope."""
+        """From their projections to what the KV cache takes, except that rope is yet to be applied."""
         kernels, shape = run.kernels, self.state
         k = projected[0].unflatten(1, (self.n_made, shape.key_size))
         v = projected[-1].unflatten(1, (self.n_made, shape.value_size))

@@ -53,12 +53,12 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def is_plain(module: nn.Module | None, kind: type[Module]) -> TypeGuard[Module]:
-    """It is neither a user's operator nor hooked, so a fusion may do its work without calling it."""
+    """Whether it is just a `kind`, not replaced or hooked, so that a fusion may do its work without calling it."""
     return type(module) is kind and not (module._forward_hooks or module._forward_pre_hooks)
 
 
 class Layer(nn.Module):
-    """It declares its weights in the order in which it uses them, which is the order in which they are streamed."""
+    """A module with weights. It declares them in their order of use, which is the order in which they are streamed."""
 
     # Asked in place of its class, which a user's operator would hide.
     mixes_tokens: ClassVar[bool] = False
@@ -69,7 +69,7 @@ class Layer(nn.Module):
             self._modules[name] = self._modules.pop(name)
 
     def workspace_bytes(self, tokens: int, context: int, device: str) -> int:
-        """Of a step, as if the result of each product lived to the end, with one more of the widest."""
+        """A step's temporary memory, as if each product's result lived to the end, with one more of the widest."""
         results = [0]
         for weight in weights_of(self):
             if isinstance(weight, Matrix):
@@ -80,7 +80,7 @@ class Layer(nn.Module):
 
 
 class MixingCost(NamedTuple):
-    """What a layer costs beyond its products with weights."""
+    """What an attention or recurrent layer costs beyond its products with weights."""
 
     token_bytes: int = 0  # read for each cached token in sight
     pair_operations: int = 0  # for each token and one that it attends to
@@ -97,7 +97,7 @@ class MixingCost(NamedTuple):
 
 
 class AttentionLayer(Layer):
-    """Any layer that mixes tokens, recurrent ones too. It maps (x, pass, cache) to this rank's term of the output.
+    """A mixer: any layer that mixes tokens, recurrent ones too. It maps (x, pass, cache) to this rank's partial sum.
 
     Most set one `state` and one `rope`. A layer with several overrides `states` and `ropes`.
     """

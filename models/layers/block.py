@@ -1,4 +1,4 @@
-"""A block is a list of sublayers. Their layers give each rank's term of a sum, and the all-reduces are all here."""
+"""A transformer block, as a list of sublayers. Layers give each rank's partial sum, and the block all-reduces it."""
 
 from collections.abc import Iterator
 from functools import partial, reduce
@@ -37,11 +37,12 @@ class Block(Layer):
 
     @property
     def mixer(self) -> AttentionLayer | None:
+        """Its attention or recurrent layer, if it has one."""
         return next((layer for layer in self.layers() if layer.mixes_tokens), None)
 
     @property
     def sums(self) -> list[str]:
-        """What each of its all-reduces is of, in order."""
+        """A name for each of its all-reduces, in order."""
         inner = () if (mixer := self.mixer) is None else mixer.inner_sums
         return [*inner, *(" and ".join(names).replace("_", "-") for names in self.sublayers.values())]
 

@@ -28,7 +28,7 @@ from models.weights.slices import Catalog, Matrix, widen
 
 @dataclass(frozen=True)
 class CompressedSettings:
-    """Of one layer."""
+    """One layer's compressed attention."""
 
     heads: int
     size: int

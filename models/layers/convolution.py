@@ -8,7 +8,7 @@ from models.weights.slices import Catalog
 
 
 class Convolution(Layer):
-    """Of the channels `held`, with SiLU. `history` is the shape of what a sequence keeps for it."""
+    """A causal convolution of the channels `held`, then SiLU. `history` is the shape of a sequence's state."""
 
     def __init__(self, catalog: Catalog, name: str, channels: int, taps: int, held: range, dilation: int = 1) -> None:
         super().__init__()

@@ -44,18 +44,18 @@ class DeltaHeads:
 
     @property
     def rows(self) -> tuple[int, int, int]:
-        """Of q, k and v."""
+        """The output sizes of q, k and v."""
         return self.key_count * self.size, self.key_count * self.size, self.value_count * self.size
 
     def keys_read_by(self, held: range) -> range:
-        """All of them, where the value heads wrap around. Other ranks may hold the same."""
+        """The key heads that these value heads read: all, if they wrap around. Other ranks may hold the same."""
         first = held.start // self.group % self.key_count
         count = -(-(held.start % self.group + len(held)) // self.group)
         return range(first, first + count * bool(held)) if first + count <= self.key_count else range(self.key_count)
 
 
 class Apart(nn.ModuleList):
-    """Projections of one input."""
+    """Separate projections of one input."""
 
     def forward(self, x: Tensor, kernels: Kernels) -> list[Tensor]:
         return list(project(x, kernels, *self))
@@ -109,7 +109,7 @@ class DeltaNet(AttentionLayer):
         self.state = RecurrentShape((*(each.history for each in convolutions), (len(held), size, size)))
 
     def inputs(self, catalog: Catalog, width: int) -> nn.Module:
-        """What gives q, k, v and the output's gate."""
+        """The module that projects q, k, v and the output's gate."""
         channels, inner = sum(self.heads.rows), self.heads.rows[2]
 
         def part(name: str, size: int, start: int, rows: range) -> Linear:
@@ -120,7 +120,7 @@ class DeltaNet(AttentionLayer):
         return Apart([*qkv, part("attn_gate", inner, channels, self.held_rows[2])])
 
     def gates(self, catalog: Catalog, width: int) -> nn.Module:
-        """What gives beta and alpha."""
+        """The module that projects beta and alpha."""
         count = self.heads.value_count
         return Apart(
             Linear(catalog, name, (count, width), self.held, fused=Fused("ssm_beta_alpha", 2 * count, start))
@@ -128,7 +128,7 @@ class DeltaNet(AttentionLayer):
         )
 
     def convolutions(self, catalog: Catalog) -> list[Convolution]:
-        """Of q, k and v."""
+        """One each for q, k and v."""
         rows, taps = self.heads.rows, self.heads.taps
         return [Convolution(catalog, "ssm_conv1d", sum(rows), taps, own) for own in runs(rows, self.held_rows)]
 

@@ -1,4 +1,4 @@
-"""A mixture of experts, split inside the tensor-parallel group by expert, by width, or both."""
+"""A mixture of experts (MoE), split in the tensor-parallel group by expert (expert parallelism), width, or both."""
 
 import math
 from dataclasses import replace
@@ -111,7 +111,7 @@ class RoutedExperts(Layer):
     def _activate(
         self, shares: Tensor | None, x: Tensor, kernels: Kernels, chosen: Tensor, projected: list[Tensor]
     ) -> Tensor:
-        """From the products of `x` with gate and up. It runs on the host if the experts do."""
+        """The input of down, from the products of `x` with gate and up. It runs on the host if the experts do."""
 
         def finished(out: Tensor, factors: Vector | None, lora: SidePath, bias: Vector | None) -> Tensor:
             out = _scaled(kernels, out, factors, chosen)
@@ -133,7 +133,7 @@ def _scaled(kernels: Kernels, x: Tensor, factors: Vector | None, chosen: Tensor)
 
 
 class Experts(Layer):
-    """Every rank routes alike, and gives the term of the output that its own part of the experts makes."""
+    """The router, and the routed and shared experts. Every rank routes alike, and gives its own partial sum."""
 
     def __init__(
         self,
@@ -160,7 +160,7 @@ class Experts(Layer):
         self._tokens: Tensor | None = None
 
     def choose_by(self, tokens: Tensor) -> None:
-        """The ids of the next call's rows. They are no argument, so that a user's operator need not pass them on."""
+        """Sets the next call's token ids, for hash routing, so that a user's operator need not pass them on."""
         self._tokens = None if self.by_token is None else tokens
 
     def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
@@ -177,7 +177,7 @@ class Experts(Layer):
         return add(kernels, out, self.shared(x, kernels), gate)
 
     def inputs(self, x: Tensor, kernels: Kernels) -> tuple[Tensor, Tensor]:
-        """What the router reads, and what the experts do."""
+        """The router's input, and the experts'."""
         return x, x
 
 

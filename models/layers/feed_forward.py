@@ -1,3 +1,5 @@
+"""The dense feed-forward (MLP)."""
+
 from collections.abc import Callable
 
 from torch import Tensor

@@ -44,7 +44,7 @@ class LayerInputEmbedding(Embedding):
 
 
 class LayerInput(Layer):
-    """It is too small to be worth an all-reduce, so every rank has all of it."""
+    """Mixes a layer's own input (per-layer embedding) into the residual. It is too small to shard."""
 
     def __init__(self, catalog: Catalog, width: int, size: int, index: int, norm: MakeNorm) -> None:
         super().__init__()
@@ -57,7 +57,7 @@ class LayerInput(Layer):
 
 
 class NormedExperts(Experts):
-    """They are given the residual, which the router and the experts normalise each in its own way."""
+    """Experts that take the raw residual: the router and the experts each have a norm of their own."""
 
     def __init__(
         self, catalog: Catalog, width: int, count: int, routing: Routing, activation: Activation, norm: MakeNorm

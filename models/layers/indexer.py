@@ -62,7 +62,7 @@ class TokenKeys(AttentionLayer):
 
 
 class Indexer(AttentionLayer):
-    """`keys` caches a step's keys and gives all so far. Its `state` is theirs."""
+    """Scores the cached keys and picks each token's `top_k`. `keys` caches a step's keys and gives all so far."""
 
     def __init__(self, catalog: Catalog, width: int, settings: IndexerSettings, keys: AttentionLayer) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""DeepSeek's latent attention. The cache holds one latent and one rotated key a token, whole on every rank.
+"""Multi-head latent attention (MLA). The KV cache holds a latent and a rotated key a token, whole on every rank.
 
 A head's key is (K latent, rotated key) and its value is V latent. That can be computed in two ways:
 absorbed, where the query is taken through K into the latent's space and attends to the cache as it is; or
@@ -33,7 +33,7 @@ from models.state.paged import CacheShape, LayerCache, Pages, pages_for
 from models.weights.slices import Catalog, Matrix, widen
 
 _FEWEST_EXPANDED = 32  # tokens; shorter chunks gain more from sharing one pass over K and V
-# Values of rebuilt keys and values at a time, unless one head needs more. A card needs many heads to be kept busy.
+# Values of rebuilt keys and values at a time, unless one head needs more. A GPU needs many heads to be kept busy.
 _MOST_EXPANDED = {"cpu": 1 << 23, "cuda": 1 << 29}
 
 
@@ -157,7 +157,7 @@ class LatentAttention(AttentionLayer):
         return out
 
     def _expanded_tokens(self, chunk: Chunk) -> int:
-        """How many of its tokens, from the first, take that form."""
+        """How many of the chunk's tokens, from the first, take the expanded form."""
         if self.k_lora or self.v_lora:  # side paths go by the batch's tokens, and not by their context
             return 0
         if not (self._expanding_pays(chunk) if chunk.expanded is None else chunk.expanded):
@@ -165,7 +165,7 @@ class LatentAttention(AttentionLayer):
         return len(chunk.tokens) if self.top_k is None else min(len(chunk.tokens), max(0, self.top_k - chunk.position))
 
     def _expanding_pays(self, chunk: Chunk) -> bool:
-        """In multiplications a head. Either way projects the chunk's own tokens once."""
+        """Compares the two forms' multiplications for one head. Both project the chunk's own tokens once."""
         tokens, rank = len(chunk.tokens), self.state.value_size
         projected = self.plain_size + self.heads.value_size
         pairs = tokens * (chunk.position + tokens / 2)

@@ -1,3 +1,5 @@
+"""Projections by a packed weight, with any bias, scale and LoRA adapter."""
+
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,7 +25,7 @@ class Fused(NamedTuple):
 
 
 class Linear(Layer):
-    """A projection, or some of its rows or columns. A cut of columns gives one term of a sum over the ranks."""
+    """A projection, or some of its rows or columns. A cut of columns gives a partial sum, to be all-reduced."""
 
     def __init__(
         self,
@@ -74,7 +76,7 @@ def fusible(layers: Sequence[nn.Module]) -> tuple[list[Packed], list[Tensor | No
 
 
 def project(x: Tensor, kernels: Kernels, *layers: nn.Module | None) -> Sequence[Tensor]:
-    """The results of those that exist, by one kernel where that can be."""
+    """Applies each layer that is not None to `x`, in one kernel where they can be fused."""
     present = [layer for layer in layers if layer is not None]
     if len(present) > 1 and (parts := fusible(present)):
         return matmuls(kernels, x, *parts)

@@ -98,7 +98,7 @@ class NgramEmbedding(AttentionLayer):
 
 
 class _Both(AttentionLayer):
-    """What two layers keep and cost, as a block declares it."""
+    """Presents two mixers' states and costs as one mixer's, which is what a block declares."""
 
     inner_sums = NgramEmbedding.inner_sums
 

@@ -1,3 +1,5 @@
+"""RMSNorm and LayerNorm."""
+
 from typing import Protocol
 
 from torch import Tensor

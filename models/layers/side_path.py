@@ -1,4 +1,4 @@
-"""The low-rank product beside a weight, with each token's own adapter.
+"""LoRA's low-rank product beside a weight, with each token's own adapter (multi-LoRA).
 
 The adapters of a weight are stacked and chosen among like experts, so a step that mixes them needs no kernel of its
 own, and can be recorded.

@@ -1,4 +1,4 @@
-"""The two ends of the model, both split by vocabulary."""
+"""The token embedding and the output head (LM head), both split by vocabulary."""
 
 from typing import NamedTuple
 
@@ -89,7 +89,7 @@ class Logits(NamedTuple):
 
     @classmethod
     def of(cls, head: Head, x: Tensor, kernels: Kernels, noise: Tensor | None = None) -> "Logits":
-        """With `noise`, it draws: int64 [2, rows], the keys and then the bits of the temperatures."""
+        """With `noise` it also samples. That is int64 [2, rows]: the noise's keys, then the temperatures' bits."""
         values = head(x, kernels).float().contiguous()  # a user's operator may give any type and strides
         if noise is None:
             return cls(values, peaks(kernels, values, head.ids.start))

@@ -19,7 +19,7 @@ class CopyStream:
         self._thread = ThreadPoolExecutor(1, "ggufrun-copies")
 
     def start(self, copies: Copies) -> Callable[[], object]:
-        """They follow all the work so far. Gives the wait, without which later work must not read the destinations."""
+        """Starts copies that follow all the work so far. Call the result before anything reads the destinations."""
         return self._thread.submit(self._copy, copies).result
 
     def close(self) -> None:
@@ -30,8 +30,8 @@ class CopyStream:
             np.copyto(destination.numpy(), source.numpy())  # torch's copy would start a second team of threads
 
 
-class CardCopyStream(CopyStream):
-    """The thread takes the mapped file through pinned memory, on a CUDA stream of its own."""
+class GpuCopyStream(CopyStream):
+    """For a GPU: the thread copies the mapped file through pinned memory, on a CUDA stream of its own."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -47,7 +47,7 @@ class CardCopyStream(CopyStream):
 
     @torch.inference_mode()
     def _queue(self, copies: Copies, slot_is_free: torch.cuda.Event) -> torch.cuda.Event:
-        torch.cuda.set_device(self._stream.device)  # each thread starts on card 0
+        torch.cuda.set_device(self._stream.device)  # each thread starts on GPU 0
         with torch.cuda.stream(self._stream):
             self._stream.wait_event(slot_is_free)
             for destination, source in copies:
@@ -56,4 +56,4 @@ class CardCopyStream(CopyStream):
 
 
 def copy_stream(device: torch.device) -> CopyStream:
-    return CardCopyStream(device) if device.type == "cuda" else CopyStream()
+    return GpuCopyStream(device) if device.type == "cuda" else CopyStream()

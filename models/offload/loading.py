@@ -17,7 +17,7 @@ from models.weights.slices import Weight
 def load_weights(
     stage: Stage, residency: Residency, device: torch.device, private: bool
 ) -> tuple[list[Source], Streamer | None]:
-    """`private` gives a CPU a buffer of its own for a device."""
+    """With `private`, a CPU rank copies its resident weights, as a GPU would, and does not use the mapped file."""
     away: set[Weight] = {item.matrix for item in residency.away}
     loader = Loader(device, resident=True, private=private)
     for weight in (*weights_of(stage), *stage.predictor_weights):

@@ -1,4 +1,4 @@
-"""Which weights stay on the device, and what becomes of the rest. A pure function of slices, wishes and sizes."""
+"""Which weights stay on the device, and which are offloaded. A pure function of slices, rules and budgets."""
 
 import math
 from collections import defaultdict
@@ -17,12 +17,12 @@ from models.weights.slices import Matrix
 LARGEST_SLOT = 64 << 20
 WINDOW = 32 << 20  # of a paged weight that is mapped at a time
 
-# Copying a weight to a card costs what some tens of tokens cost on the host. These count the tokens that read it.
+# Copying a weight to a GPU costs what some tens of tokens cost on the host. These count the tokens that read it.
 _STREAM_FOR_DECODE, _STREAM_EXPERTS_FOR_PREFILL = 32, 8
 
 
 class Part(IntEnum):
-    """In the order in which they are kept."""
+    """What a weight belongs to. The earlier parts are the first to be kept on the device."""
 
     ATTENTION = 0
     ROUTER = 1
@@ -35,6 +35,8 @@ class Part(IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Item:
+    """A matrix that may be offloaded."""
+
     matrix: Matrix
     part: Part
     layer: int
@@ -45,7 +47,7 @@ class Item:
 
 @dataclass(frozen=True)
 class Away:
-    """A weight that is not resident. A step of this many tokens streams it, and a smaller one computes on the host."""
+    """How an offloaded weight runs: a step of at least so many tokens streams it, and a smaller one uses the host."""
 
     prefill_from: float = math.inf
     decode_from: float = math.inf
@@ -61,6 +63,8 @@ class Away:
 
 @dataclass(frozen=True)
 class Residency:
+    """A rank's matrices, those of them that are offloaded (`away`), and the bytes of each streaming `slot`."""
+
     items: list[Item]
     vectors: int  # bytes, with those of a prediction block; these always stay
     away: dict[Item, Away]
@@ -75,7 +79,7 @@ class Residency:
 
     @classmethod
     def of(cls, stage: Stage, wishes: Mapping[Matrix, Wish]) -> "Residency":
-        """With everything on the device."""
+        """The residency that offloads nothing."""
         labels: dict[object, tuple[Part, int]] = {}
         for index, block in zip(stage.layers, stage.blocks, strict=True):
             parts: list[tuple[Layer, Part]] = [(block, Part.FEED_FORWARD)]
@@ -99,28 +103,29 @@ class Residency:
 
     @cached_property
     def least_on_device(self) -> int:
-        """The smallest `room` that `within` takes: the vectors, and slots that hold a row."""
+        """The smallest budget that `within` takes: the vectors, and slots that hold a row."""
         return self.vectors + 2 * _smallest_slot(item for item in self.items if _away(item).may_stream)
 
-    def within(self, room: float) -> "Residency":
+    def within(self, budget: float) -> "Residency":
+        """Offloads until the device's weights and slots fit in `budget` bytes."""
         candidates = [item for item in self.items if item.wish.may_stay]
-        room -= self.vectors
-        spare = room - _bytes(candidates)
+        budget -= self.vectors
+        spare = budget - _bytes(candidates)
         leaving = [item for item in self.items if not item.wish.may_stay]
-        if spare < 2 * _slot(leaving, room / 8):
-            kept = _most_read(candidates, room - 2 * _slot(self.items, room / 8))
-            leaving, spare = [item for item in self.items if item not in kept], room - _bytes(kept)
+        if spare < 2 * _slot(leaving, budget / 8):
+            kept = _most_read(candidates, budget - 2 * _slot(self.items, budget / 8))
+            leaving, spare = [item for item in self.items if item not in kept], budget - _bytes(kept)
         return replace(self, away={item: _away(item) for item in leaving}, slot=_slot(leaving, spare / 2))
 
-    def paged_past(self, room: float, device_is_host: bool) -> "Residency":
-        """With no more than `room` bytes of weights kept in the host's memory."""
+    def paged_past(self, budget: float, device_is_host: bool) -> "Residency":
+        """Leaves weights in their file until no more than `budget` bytes are kept in the host's memory."""
         on_host = self.items if device_is_host else list(self.away)
-        if _bytes(on_host) <= room:
+        if _bytes(on_host) <= budget:
             return self
         # Which experts are worth keeping is known only to the page cache. A stack of many tensors is always a copy.
         copies = {item for item in on_host if len(item.matrix.slice.tensors) > 1}
         dense = [item for item in on_host if item.part < Part.ROUTED_EXPERTS and item not in copies]
-        kept = copies | _most_read(dense, room - _bytes(copies) - self.window_bytes())
+        kept = copies | _most_read(dense, budget - _bytes(copies) - self.window_bytes())
         paged = {item: replace(self.away.get(item, Away()), paged=True) for item in on_host if item not in kept}
         return replace(self, away=self.away | paged)
 
@@ -133,16 +138,16 @@ def _bytes(items: Iterable[Item]) -> int:
     return sum(item.nbytes for item in items)
 
 
-def _most_read(items: Iterable[Item], room: float) -> set[Item]:
-    """Each part of a layer stays or goes as a whole."""
+def _most_read(items: Iterable[Item], budget: float) -> set[Item]:
+    """The items to keep in `budget` bytes, by priority. Each part of a layer stays or goes as a whole."""
     groups = defaultdict(list)
     for item in items:
         groups[not item.wish.resident, item.part, item.layer].append(item)
     kept: set[Item] = set()
     for _, group in sorted(groups.items()):
-        if _bytes(group) <= room:
+        if _bytes(group) <= budget:
             kept.update(group)
-            room -= _bytes(group)
+            budget -= _bytes(group)
     return kept
 
 
@@ -162,7 +167,7 @@ def _smallest_slot(items: Iterable[Item]) -> int:
 
 
 def _slot(items: Iterable[Item], most: float) -> int:
-    """For those of `items` that would stream. With fewer than several loads, no copy would overlap any work."""
+    """The size of a slot for those `items` that would stream: small enough that copies overlap the compute."""
     streamed = [item for item in items if _away(item).may_stream]
     size = int(min(most, LARGEST_SLOT, _bytes(streamed) / 8))
     return max(_smallest_slot(streamed), size - size % aligned(1))

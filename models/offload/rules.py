@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-# Rule files stay the same with and without a card, so torch's names are only other spellings.
+# Rule files stay the same with and without a GPU, so torch's names are only other spellings.
 _SPELLINGS = {"cuda": "device", "cpu": "host"}
 Side = Annotated[Literal["device", "host"], BeforeValidator(lambda name: _SPELLINGS.get(str(name), name))]
 # 0-19, 8,9,10 or 0..3, where a class of characters has single digits and ranges of those.

@@ -11,6 +11,8 @@ from models.weights.loader import Loader
 
 
 class Source:
+    """An offloaded weight's data on the host, as a stack of matrices, and the experts that this pass needs of it."""
+
     def __init__(self, item: Item, away: Away, loader: Loader) -> None:
         self.item, self.away, self._loader = item, away, loader
         data = item.matrix.packed.data
@@ -23,7 +25,7 @@ class Source:
         return self.stack[piece.matrices.start : piece.matrices.stop, piece.rows.start : piece.rows.stop]
 
     def choose(self, experts: Tensor) -> None:
-        """`experts` are on the host, and count from this rank's first."""
+        """Notes the experts that this pass needs. `experts` is on the host, and counts from this rank's first."""
         chosen = [expert for expert in torch.unique(experts).tolist() if 0 <= expert < len(self.stack)]
         if chosen != self.chosen:
             self.chosen = chosen

@@ -19,7 +19,7 @@ class Offloaded(Packed):
 
     @property
     def streams(self) -> bool:
-        """In this pass."""
+        """Whether this pass streams it to the device. Otherwise it is computed on the host."""
         return self.source in self.streamer
 
     def __getitem__(self, index: Any) -> "Offloaded":

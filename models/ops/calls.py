@@ -32,13 +32,14 @@ class Call(NamedTuple):
 
     @property
     def weights(self) -> list[Packed]:
-        """Those of a fusion too."""
+        """The packed weights that it reads, of which a fusion may have several."""
         if self.operation in FUSIONS:
             return list(self.arguments.get("weights", ()))
         return [] if self.weight is None else [self.weight]
 
     @property
     def need(self) -> Need:
+        """The kernel that a back end must have for it."""
         if self.operation in FUSIONS:
             return self.operation, ()
         weight = self.weight

@@ -109,6 +109,8 @@ def _size(values: Tensor) -> float:
 
 
 class _Variants:
+    """Makes the small calls with random inputs that stand for one call of the model."""
+
     def __init__(self, kernels: Kernels, device: torch.device) -> None:
         self._kernels, self._device, self._generator = kernels, device, torch.Generator().manual_seed(0)
 
@@ -162,7 +164,7 @@ class _Variants:
             yield _with_weights(call, parts).with_arguments(**changes)
 
     def _exact(self, like: Tensor, shape: Sequence[int]) -> Tensor:
-        """No back end rounds these, so few or like rows cannot fail by chance. Yet their scales differ."""
+        """Activations that no back end rounds, so that a small probe cannot fail by chance. Their scales differ."""
         x = self._random(like, shape, signs=True)
         distinct = x[:, None] if x.ndim == 2 else x[:, :1] if x.stride(1) == 0 else x
         distinct[1::2] *= 2

@@ -1,4 +1,4 @@
-"""Have plain torch meet some of a fast back end's needs."""
+"""Falls back to plain torch for the kernels that a fast back end lacks, or that failed the start-up check."""
 
 from collections.abc import Callable
 from functools import partial

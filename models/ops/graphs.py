@@ -1,4 +1,4 @@
-"""Recording on a card: CUDA graphs that share one memory pool."""
+"""Recording on a GPU: CUDA graphs that share one memory pool. Work that no graph can hold makes them piecewise."""
 
 import warnings
 from collections.abc import Callable

@@ -47,11 +47,12 @@ class Kernels(ABC):
     distrusted: Collection[Need] = ()  # what failed the start-up check
 
     def offers(self, need: Need) -> bool:
+        """Whether this back end has a kernel for it."""
         name, variant = need
         return _takes(getattr(type(self), name, None), variant) if isinstance(variant, tuple) else True
 
     def run(self, operation: Operation[..., Any], arguments: dict[str, Any]) -> Any:
-        """In the faster form, if there is one."""
+        """Runs an operation, by this back end's kernel if it has one, and otherwise by the definition."""
         need = operation.need(arguments)
         if self.offers(need) and need not in self.distrusted:
             return getattr(self, operation.name)(**arguments)
@@ -71,7 +72,7 @@ class Kernels(ABC):
         return partial(OPERATIONS[name], self)
 
     def probes(self, slots: int, matrices: int) -> list[Probe]:
-        """Between them they reach every kernel of a product in which each token takes `slots` of the `matrices`."""
+        """Sizes that between them reach every kernel of a product in which a token takes `slots` of the `matrices`."""
         return [Probe(1), Probe(5)]
 
     @abstractmethod
@@ -125,7 +126,7 @@ class Kernels(ABC):
         action()
 
     def recorded_plainly(self, operation: Operation[..., Any], arguments: dict[str, Any]) -> Any:
-        """An operation's definition, which reads no value on the host and changes no argument."""
+        """Runs an operation's definition so that it can be recorded. It reads no host value and changes no argument."""
         return operation.compute(arguments)
 
     def unrecorded(self, compute: Callable[[], Tensor], shape: tuple[int, ...]) -> Tensor:

@@ -36,9 +36,10 @@ def noisy_peaks(scaled: Tensor, keys: Tensor, floors: Tensor, first: int) -> tup
 
 @operation()
 def draw(logits: Tensor, keys: Tensor, temperatures: Tensor, first: int) -> Tensor:
-    """[T, V] -> float64 [T, 4]: as `peaks`, but for the token that is sampled without filters, and then its merit.
+    """Samples without filters. [T, V] -> float64 [T, 4]: as `peaks` but for the sampled token, and then its merit.
 
-    That is its logit over the row's float64 temperature, plus the noise of `noisy_peaks`. At 0 it is just the logit.
+    The merit is its logit over the row's float64 temperature, plus the noise of `noisy_peaks`. At temperature 0 it is
+    just the logit.
     """
     ids = torch.arange(first, first + logits.shape[1], device=logits.device)
     rows, at_once = [], max(1, _MOST_NOISY // len(ids))

@@ -71,7 +71,7 @@ def operation(
 
 @cache
 def all_operations() -> dict[str, Operation[..., Any]]:
-    """Also those of this folder that no layer has imported yet."""
+    """Every operation of this folder, including those that no layer has imported yet."""
     for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
         importlib.import_module(f"{__package__}.{module.name}")
     return OPERATIONS

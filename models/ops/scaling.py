@@ -54,7 +54,7 @@ def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, slope: float) -> Tens
 
 
 class Gating(NamedTuple):
-    """All three as one kernel computes them: a gate g gives g * sigmoid(linear * g + cubic * g ** 3)."""
+    """Constants of the one kernel for GeGLU and limited SwiGLUs: a gate g gives g * sigmoid(linear*g + cubic*g**3)."""
 
     linear: float = 1.0
     cubic: float = 0.0

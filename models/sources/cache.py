@@ -69,7 +69,7 @@ def _recorded(record: Path) -> list[Path]:
 
 
 def converted(source: Path, output: Path, quant: str) -> Path:
-    """For use inside `once`, where any staging folder beside `output` is that of a conversion that was killed."""
+    """Converts unless `output` exists. Call it inside `once`, where any staging folder is a killed conversion's."""
     if not output.exists():
         from models.convert.writer import convert  # imports torch and transformers, which takes seconds
 

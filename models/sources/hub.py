@@ -65,7 +65,7 @@ def _chosen(name: HubName, names: list[str]) -> str | None:
 
 
 def recorded_file(name: HubName) -> Path | None:
-    """An earlier answer. One that took a draft head for the model is forgotten."""
+    """The file that an earlier run found for this name. A record that took a draft head for the model is dropped."""
     path = recorded(name.repo, name.request)
     if path is None or is_model(path.name) or (name.tag or name.path or "").lower().endswith(".gguf"):
         return path
@@ -148,7 +148,7 @@ def download(repo: str, revision: str, name: str) -> Path:
 
 
 def explained(repo: str, error: Exception) -> UserError:
-    """Any exception, because huggingface_hub lets those of its HTTP clients through, and they share no base class."""
+    """A download's failure as a message. It takes any exception: those of the hub's HTTP clients share no base."""
     if isinstance(error, GatedRepoError):
         return UserError(
             f"hf:{repo} is gated. Accept its terms at https://huggingface.co/{repo}, "

@@ -51,10 +51,10 @@ class HubName(NamedTuple):
 
     @property
     def place(self) -> str:
-        """For messages."""
+        """The repository and revision, for messages."""
         return f"hf:{self.repo}" + (f"@{self.revision}" if self.revision else "")
 
 
 def _is_path(path: str | None) -> bool:
-    """Or else hf:a/b/c is a slip, as in a repository's name with the site's in front."""
+    """Whether it looks like a file or a folder. If not, hf:a/b/c is a slip, such as hf:huggingface.co/org/repo."""
     return not path or path.lower().endswith((".gguf", "/")) or quant_of(path) is not None

@@ -35,7 +35,7 @@ def is_model(name: str) -> bool:
 
 
 def quant_of(name: str) -> str | None:
-    """The whole label, so F16 is not found in BF16, nor Q2_K in Q2_K_XL. The last one counts.
+    """The quantization in a name: a whole label, so F16 is not found in BF16, nor Q2_K in Q2_K_XL. The last counts.
 
     A float type beside another label is that of the source, or of a few tensors.
     """
@@ -88,7 +88,7 @@ def _ends_a_word(tag: str, name: str) -> bool:
 
 
 def _is_label(tag: str, name: str) -> bool:
-    """Which may be that of its folder."""
+    """Whether the tag is the name's quantization, which may stand in its folder's name."""
     return quant_of(name) in (_spelled(tag), f"UD-{_spelled(tag)}")
 
 

@@ -1,1 +1,1 @@
-"""What a layer keeps for a sequence."""
+"""What a layer keeps for a sequence: its KV cache, or its recurrent state."""

@@ -13,7 +13,7 @@ from models.state.paged import PAGE, CacheShape, Pages
 
 
 def entries_a_page(every: int) -> int:
-    """A block that is longer than a page uses this room in only one of its pages."""
+    """At least 1. A block that is longer than a page uses that entry in only one of its pages."""
     return -(-PAGE // every)
 
 

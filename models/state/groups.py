@@ -1,4 +1,4 @@
-"""Kinds of state. The layers of one kind form a group, whose pages or slots are allocated together."""
+"""KV cache groups. Layers with the same kind of state form one, whose pages or slots are allocated together."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The paged cache of keys and values. Its type is a float type, or `torch.int8` for bytes with scales."""
+"""The paged KV cache. A page is vLLM's block. Its type is a float type, or `torch.int8` for bytes with scales."""
 
 import math
 from collections.abc import Iterator
@@ -67,13 +67,16 @@ Pages = Tensor | Int8Pages
 
 
 def parts_of(pages: Pages) -> tuple[Tensor, Tensor | None, int]:
-    """As a kernel takes them: the data, and its scales and block if it has any."""
+    """Pages as a kernel takes them: the data, and its scales and block size if it has any."""
     return (pages, None, 0) if isinstance(pages, Tensor) else (pages.data, pages.scales, pages.block)
 
 
 @dataclass(frozen=True)
 class LayerCache:
-    """Both are [pages, heads, PAGE, size] with any strides but the last. Slots never written may hold NaN."""
+    """One layer's KV cache. Both are [pages, heads, PAGE, size], with any strides but the last.
+
+    Slots that were never written may hold NaN.
+    """
 
     keys: Pages
     values: Pages
@@ -83,7 +86,7 @@ class LayerCache:
 
 
 class BorrowedCache(LayerCache):
-    """That of an earlier layer with the same keys and values, which writes it."""
+    """The cache of an earlier layer with the same keys and values. Only that layer writes it."""
 
 
 @dataclass(frozen=True)

@@ -75,7 +75,7 @@ class Header:
 
     @property
     def paths(self) -> list[Path]:
-        """Of all its parts."""
+        """The files of all its parts."""
         return sorted({self.path, *(info.path for info in self.tensors.values())})
 
 

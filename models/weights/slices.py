@@ -35,7 +35,7 @@ class Shard:
 
 
 def widen(span: range, size: int) -> range:
-    """From heads to their values."""
+    """From a range of heads to the range of their values, `size` each."""
     return range(span.start * size, span.stop * size)
 
 
@@ -63,7 +63,7 @@ class Weight(nn.Module):
 
 
 class Matrix(Weight):
-    """Stays packed. `operations` are the kernels that read it, and `usage` is the share that a token reads."""
+    """A weight that stays packed. `operations` are the kernels that read it, and `usage` the share a token reads."""
 
     packed: Packed
 

@@ -1,4 +1,4 @@
-"""Copies from the mapped file to a card through two pinned slots, so that one fills while the other is on its way."""
+"""Copies from the mapped file to a GPU through two pinned slots, so that one fills while the other is on its way."""
 
 from collections import deque
 

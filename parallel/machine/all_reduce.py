@@ -17,7 +17,7 @@ class Method(Enum):
 
 @dataclass(frozen=True)
 class AllReducePolicy:
-    """All ranks of a stage must have the same."""
+    """Chooses the method by a sum's size. All ranks of a stage must have the same policy."""
 
     nvlink: bool = False
     one_shot: bool = False

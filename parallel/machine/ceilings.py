@@ -1,4 +1,4 @@
-"""What a rank's device can do at best, and what its stage asks of it: the yardsticks of `task=bench`."""
+"""The roofline of `task=bench`: what a rank's device can do at best, and what its stage asks of it."""
 
 import math
 import time
@@ -40,7 +40,7 @@ def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def least_seconds(stage: Stage, rates: Rates) -> dict[str, float]:
-    """A token, if reading the weights once, or multiplying by them, were all that there was to do."""
+    """Lower bounds on a token's time: reading the weights once, and multiplying by them."""
     matrices = [weight for weight in weights_of(stage) if isinstance(weight, Matrix)]
     read = sum(matrix.usage * matrix.slice.nbytes for matrix in matrices)
     # A prompt's tokens pass the blocks, but not the head. Attention's own products are left out.

@@ -32,14 +32,14 @@ def bind(kind: str, threads: int | None, place: Place, share_gpus: bool = False)
 
 
 def sharers(device: torch.device, place: Place, share_gpus: bool) -> int:
-    """The ranks that use this GPU."""
+    """How many ranks use this GPU."""
     if device.type != "cuda" or not share_gpus:
         return 1
     return len(range(device.index, place.local_size, torch.cuda.device_count()))
 
 
 def dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
-    """For products with weights, and for the cache."""
+    """The type of products with weights, and that of the KV cache."""
     if name != "auto":
         return getattr(torch, name), getattr(torch, name)
     if device.type == "cpu":
@@ -49,7 +49,7 @@ def dtypes(name: str, device: torch.device) -> tuple[torch.dtype, torch.dtype]:
 
 
 def release() -> None:
-    """Give the card's memory back once a model is gone, for other processes and for the next model's NCCL."""
+    """Frees the VRAM of a model that is gone, for other processes and for the next model's NCCL."""
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()

@@ -15,13 +15,14 @@ from models.errors import UserError, is_out_of_memory
 from parallel.machine.cgroups import control_groups
 from parallel.place import Place
 
-_CARD_MARGIN, _LEAST_MARGIN = 0.04, 0.01  # of a card, for graphs, fragmentation, and kernels that load later
+_SAFE_MARGIN, _LEAST_MARGIN = 0.04, 0.01  # of a GPU, for graphs, fragmentation, and kernels that load later
 
 
 @contextmanager
 def needed_for(
     device: str, what: str, remedy: str = "Lower engine.max_batch_tokens or engine.context"
 ) -> Iterator[None]:
+    """Turns running out of memory inside into a user's error that names `what`."""
     try:
         yield
     except (RuntimeError, MemoryError, OSError) as error:
@@ -31,7 +32,7 @@ def needed_for(
 
 
 def free_on(device: torch.device) -> int | None:
-    """None where the device has no memory of its own."""
+    """Free VRAM in bytes, or None for a CPU."""
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else None
 
 
@@ -49,9 +50,10 @@ def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
 
 
 def left_on_card(worst_step: Callable[[], None], planned: int, sharers: int = 1) -> int:
-    """This rank's share of what stays free while the heaviest step runs.
+    """This rank's share of the VRAM that stays free during the profile run, `worst_step`.
 
-    The margin gives way to the `planned` cache. Asking for less would not help: weights would take its place.
+    The safety margin shrinks if the `planned` KV cache needs it. Asking for a smaller cache would not help, since
+    weights would take its place.
     """
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
@@ -61,7 +63,7 @@ def left_on_card(worst_step: Callable[[], None], planned: int, sharers: int = 1)
     step = torch.cuda.max_memory_reserved() - before
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
-    safe, most = ((free - int(margin * total)) // sharers - step for margin in (_CARD_MARGIN, _LEAST_MARGIN))
+    safe, most = ((free - int(margin * total)) // sharers - step for margin in (_SAFE_MARGIN, _LEAST_MARGIN))
     return max(0, safe, min(planned, most))
 
 

@@ -1,4 +1,4 @@
-"""Time spent computing. A card runs behind the host, so there it is read from events, without waiting for them."""
+"""Time spent computing. A GPU runs behind the host, so there it is read from events, without waiting for them."""
 
 import time
 from collections import deque
@@ -15,7 +15,7 @@ _PAUSES_KEPT = 4096  # between two marks
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._marks: deque[tuple[float, str]] = deque(maxlen=0)
-        self._on_card = device.type == "cuda"
+        self._on_gpu = device.type == "cuda"
         self._events: deque[tuple[torch.cuda.Event, torch.cuda.Event]] = deque()
         self._anchor: tuple[torch.cuda.Event, float] | None = None  # a finished event, and its time on the host's clock
         self._seconds, self._activity = 0.0, "wait"
@@ -25,7 +25,7 @@ class Stopwatch:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        if self._on_card:
+        if self._on_gpu:
             first = _event()
             yield
             self._events.append((first, _event()))
@@ -38,8 +38,8 @@ class Stopwatch:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Around a collective. On a card it only joins the queue, and its time stays part of the step's."""
-        if self._on_card or self._activity != "compute":
+        """Around a collective. On a GPU it only joins the queue, and its time stays part of the step's."""
+        if self._on_gpu or self._activity != "compute":
             yield
         else:
             start = self._mark("all-reduce")
@@ -53,7 +53,7 @@ class Stopwatch:
     def keep_marks(self, most: int) -> None:
         """From now on, remember the latest `most` changes of activity."""
         self._catch_up()
-        if self._on_card:
+        if self._on_gpu:
             (event := _event()).synchronize()
             self._anchor = event, time.time()
         self._marks = deque([(time.time(), "wait")], maxlen=most)

@@ -6,8 +6,8 @@ from typing import Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 from parallel.budget import MemoryBudget
-from parallel.planner.cards import described
 from parallel.planner.figures import Bandwidth, Count, Latency, NetworkBandwidth, Pcie, Rate, Size
+from parallel.planner.gpu_names import described
 from parallel.planner.request import MemoryRequest
 
 USABLE = 0.95  # of free memory; graphs, fragmentation and other programs take the rest
@@ -32,7 +32,7 @@ class Link(_Spec):
 
 
 class NvLink(Link):
-    """Or its like."""
+    """NVLink, or AMD's Infinity Fabric."""
 
 
 class Network(Link):
@@ -45,6 +45,8 @@ _NVLINK_LATENCY = 5
 
 
 class Card(_Spec):
+    """A GPU, as an item of a cluster file's `cards`."""
+
     model: str = "card"
     count: Count = 1
     memory: Size
@@ -56,7 +58,7 @@ class Card(_Spec):
     @model_validator(mode="before")
     @classmethod
     def _from_catalog(cls, given: Any, info: ValidationInfo) -> Any:
-        """Only a survey has no context."""
+        """Fills in what the name implies. A survey, whose names come from the driver, passes no context."""
         given = {"model": given} if isinstance(given, str | int) else given
         return described(given, from_driver=not info.context) if isinstance(given, dict) else given
 
@@ -140,7 +142,7 @@ class Cluster(_Spec):
         threads: int | None = None,
         draft_bytes: int = 0,
     ) -> list[Seat]:
-        """The first `ranks` of them. `process_bytes` is what a rank takes before it has a model.
+        """The hardware of the first `ranks` ranks. `process_bytes` is what a rank takes before it has a model.
 
         `draft_bytes` is for a draft model that rank 0 has yet to load.
         """

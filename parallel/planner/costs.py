@@ -36,6 +36,7 @@ class Estimate:
 
     @property
     def merit(self) -> float:
+        """What mappings are ranked by: latency and throughput count alike."""
         return self.decode * self.batch
 
 
@@ -54,7 +55,7 @@ class Work(NamedTuple):
 
 
 class StageCost:
-    """Seconds. `footprint` is that of the stage's largest shard, and `shares` are the members' proportions."""
+    """A stage's times, in seconds. `footprint` is its largest shard's, and `shares` are its ranks' proportions."""
 
     def __init__(
         self, footprint: Footprint, members: Sequence[Seat], receiver: Seat | None, shares: Sequence[int]
@@ -85,7 +86,7 @@ class StageCost:
         self._all_reduces = sum(len(each.sums) for each in stage.blocks) - sum(len(m.inner_sums) for m in stage.mixers)
 
     def compute(self, work: Work) -> float:
-        """With the all-reduces."""
+        """The slowest rank's time for a step, with the all-reduces."""
         reducing = self._all_reduces * self.all_reduce(work.tokens)
         return max(load * self._on(seat, work) for seat, load in self._loads) + reducing
 
@@ -122,7 +123,7 @@ class StageCost:
 
 
 def stage_costs(mapping: Mapping, seats: Sequence[Seat], stages: Sequence[Footprint]) -> list[StageCost]:
-    """Of the first replica."""
+    """One for each stage of the first replica."""
     receivers = [*(seats[group.start] for group in mapping.tp_groups[1 : mapping.pp_size]), None]
     members = [seats[group.start : group.stop] for group in mapping.tp_groups]
     shares = [mapping.shard(group.start).proportions for group in mapping.tp_groups]

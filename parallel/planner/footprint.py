@@ -1,4 +1,4 @@
-"""How one rank shares out its memory among weights, cache and a step. The planner prints it, and the rank obeys it."""
+"""How a rank divides its memory among weights, KV cache and a step. The planner prints it; the rank obeys it."""
 
 import math
 from bisect import bisect_right
@@ -22,7 +22,7 @@ from parallel.pools import pool_bytes, request_slots
 
 _CACHE_SHARE = 8  # once weights are offloaded anyway, the cache gets this part of the memory
 _GRAPH_SHARE = 4  # the graphs of prompts may take this part of the cache
-# Kernels and their checks. A card's figure is a guess at CUDA's libraries, Triton's compiler and the pinned slots.
+# Kernels and their checks. A GPU's figure is a guess at CUDA's libraries, Triton's compiler and the pinned slots.
 _START_UP = {"cpu": 24 << 20, "cuda": 1 << 30}
 _MOST_PAGES = 1 << 26  # a stage with no full attention would have room for any number
 _JITTER = 4 << 20  # of a process's size from run to run
@@ -40,14 +40,14 @@ class Footprint:
         self.job, self.stage, self.budget = job, stage, budget
         self._whole = Residency.of(stage, apply_rules(stage, job.rules).wishes if job.rules else {})
         self.weight_bytes = self._whole.device_bytes
-        # With dtype=auto, a CPU's cache has the size of a card's.
+        # With dtype=auto, a CPU's cache has the size of a GPU's.
         floats = hardware.dtypes(job.dtype, torch.device("cpu"))[1]
         self.cache_dtype = dtype = job.cache_dtype(floats)
         self.kv_bytes_per_token, self._unit_bytes = stage.kv_bytes_per_token(dtype), stage.state_bytes(dtype)
 
     @cached_property
     def step_bytes(self) -> int:
-        """With the adapters, which are attached after the rules have been applied."""
+        """The largest step's working memory, and the adapters, which are attached after the rules are applied."""
         generating = activation_bytes(self.stage, self.job) + logit_bytes(self.stage, self.job)
         return max(generating + self.head_graph_bytes, self.budget.training) + adapter_bytes(self.stage)
 
@@ -60,7 +60,7 @@ class Footprint:
         return sum(rows) * len(head.ids) * torch.float32.itemsize
 
     def prompt_graph_bytes(self, for_cache: int) -> int | None:
-        """What the CUDA graphs of prompts would take of that, or None if the cache cannot spare it.
+        """The memory of the prefill CUDA graphs, out of the `for_cache` bytes, or None if the KV cache cannot spare it.
 
         They share a pool, which other steps cannot use, and a buffer each for their input and their result.
         """
@@ -70,25 +70,25 @@ class Footprint:
 
     @cached_property
     def residency(self) -> Residency:
-        budget, on_card = self.budget, self.budget.device is not None
+        budget, on_gpu = self.budget, self.budget.device is not None
         residency = self._placed(
             budget.device - self.step_bytes - self._reserved if budget.device is not None else math.inf
         )
-        beside = 0 if on_card else self.step_bytes + self._reserved
+        beside = 0 if on_gpu else self.step_bytes + self._reserved
         return residency.paged_past(budget.host - self._fixed_on_host(residency) - beside, budget.device_is_host)
 
     @cached_property
     def cache_bytes(self) -> int:
-        """The most that it may take. On the host, half of what is spare is left to other programs."""
+        """The most that the KV cache may take. On the host, half of what is spare is left to other programs."""
         spare = self.headroom_bytes - (self._reserved - self.wanted_cache_bytes)
         return self._reserved + max(0, spare // (2 if self.budget.device is None else 1))
 
     def pages_in(self, size: int) -> int:
-        """Of the first group. The other groups' pools go with them, and count too."""
+        """How many pages of the first group fit in `size` bytes, with the other groups' pools that go with them."""
         return bisect_right(range(1, _MOST_PAGES + 1), size, key=self._pools)
 
     def sequences_of(self, tokens: int) -> int:
-        """How many of that length can run at once."""
+        """How many sequences of that length can run at once."""
         pages = self.pages_in(self.cache_bytes)
         return min(request_slots(self.job, self.stage.state_groups, pages), pages // max(1, pages_for(tokens)))
 
@@ -146,13 +146,13 @@ class Footprint:
             )
         return None
 
-    def _placed(self, on_card: float) -> Residency:
+    def _placed(self, on_device: float) -> Residency:
         cap = math.inf if self.budget.weights is None else self.budget.weights
-        return self._whole.within(max(self._whole.least_on_device, min(cap, on_card)))
+        return self._whole.within(max(self._whole.least_on_device, min(cap, on_device)))
 
     @cached_property
     def _reserved(self) -> int:
-        """For the cache, before any weight gets a place."""
+        """The bytes set aside for the KV cache, before any weight gets a place."""
         least, fair, full = map(self._cache, self.job.cache_tokens)
         budget, unbounded = self.budget, self._placed(math.inf)
         if budget.device is not None:

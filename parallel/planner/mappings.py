@@ -46,7 +46,7 @@ def possible_mappings(
 
 
 def _shares(capacities: Sequence[int], vocabulary: int) -> list[int]:
-    """Of one stage's ranks. They add up to no more than the vocabulary, so that each rank has logits."""
+    """The proportions of one stage's shards. They add up to at most the vocabulary, so that each rank has logits."""
     if min(capacities) >= _ALIKE * (most := max(capacities)):
         return [1] * len(capacities)
     finest = min(_FINEST_SHARE, vocabulary // len(capacities))
@@ -101,7 +101,7 @@ def _layer_costs(whole: Stage) -> list[int]:
 
 
 def balance(costs: Sequence[int], budgets: Sequence[int]) -> tuple[int, ...]:
-    """Lengths of consecutive runs, one for each budget, that leave the fullest least full; ties go to the more even."""
+    """How many consecutive layers each stage gets, so that the fullest is least full. Ties go to the more even."""
     ends = list(accumulate(costs, initial=0))
     # For the first n layers in the stages so far: (the largest share of a budget, their sum of squares, lengths).
     best: dict[int, tuple[float, float, tuple[int, ...]]] = {0: (0, 0, ())}

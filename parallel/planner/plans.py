@@ -33,6 +33,8 @@ _WORTH_UNEVEN_BYTES = 1.1  # times the product of the batch and prefill rates
 
 
 class Plan:
+    """A mapping on given hardware. The `seems_` properties look only at `samples`, and so are quick."""
+
     def __init__(
         self, job: Job, seats: Sequence[Seat], footprint: Callable[[Mapping, int, MemoryBudget], Footprint]
     ) -> None:
@@ -49,7 +51,7 @@ class Plan:
 
     @cached_property
     def samples(self) -> list[Footprint]:
-        """Enough to compare mappings, and far fewer to work out than every rank's."""
+        """The footprints of each stage's tightest ranks: enough to compare mappings, and far fewer than all."""
         return list(dict.fromkeys(footprint for group in self.mapping.tp_groups for footprint in self._tightest(group)))
 
     def _tightest(self, group: range) -> list[Footprint]:
@@ -79,7 +81,7 @@ class Plan:
         return self.seems_to_fit and not self.seems_to_offload
 
     def problem(self) -> str | None:
-        """That of the rank that needs most, so that the budget which it names will do for all."""
+        """Why it does not fit, for the rank that needs most, so that the budget which it names will do for all."""
         found = {rank: problem for rank, footprint in enumerate(self.footprints) if (problem := footprint.problem())}
         if not found:
             return None
@@ -90,7 +92,7 @@ class Plan:
         return words
 
     def job(self) -> Job:
-        """With what the ranks must agree on."""
+        """The job to run, with the budgets and the limits on recording that all ranks must agree on."""
         job = replace(self._job, budgets=tuple(footprint.budget for footprint in self.footprints))
         if any(rule.replace for rule in job.rules):  # the user's code may do anything
             return replace(job, most_recorded=0)
@@ -194,5 +196,5 @@ def _burdens_a_slow_rank(plan: Plan) -> bool:
 
 
 def _capacity(budget: MemoryBudget) -> int:
-    """For weights, roughly."""
+    """Roughly how many bytes of weights the budget holds."""
     return max(1, min(limit for limit in (budget.device or budget.host, budget.weights) if limit is not None))

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from parallel.planner.cards import described
+from parallel.planner.gpu_names import described
 
 _NODES = re.compile(r"(\d{1,4}) ?[x×*] ?(?=\d{1,3} ?[x×*])", re.IGNORECASE)
 _LEAST_RAM_GIB, _CORES_A_GPU = 64, 8

@@ -12,7 +12,7 @@ from parallel.planner.cluster import Card, Cluster, Node
 
 
 def describe(place: Place, kind: str, threads: int | None, share_gpus: bool = False) -> dict[str, Any]:
-    with memory.needed_for(kind, "starting", "Stop what else is using the card"):
+    with memory.needed_for(kind, "starting", "Stop what else is using the GPU"):
         device = hardware.bind(kind, threads, place, share_gpus)
         free = memory.free_on(device)
     sharers = hardware.sharers(device, place, share_gpus)
@@ -35,7 +35,7 @@ def process_bytes(answers: Sequence[dict[str, Any]]) -> int:
 
 
 def this_machine(kind: str, threads: int | None, wanted_ranks: int, share_gpus: bool = False) -> Cluster:
-    """As local ranks would find it, without starting any."""
+    """This host as local ranks would find it, without starting any."""
     ranks = torch.cuda.device_count() or 1 if kind == "cuda" and not share_gpus else wanted_ranks
     places = (Place(rank, ranks, rank, ranks) for rank in range(ranks))
     return cluster_of([describe(place, kind, threads, share_gpus) for place in places], ())

@@ -24,7 +24,10 @@ class Training:
     parameters: tuple[int, ...]  # of the adapter, in each layer
 
     def in_budget(self, budget: MemoryBudget, job: Job, stage: Stage, passes: int, saves: bool) -> MemoryBudget:
-        """With training set aside, for a rank that has `passes` under way at once, and perhaps `saves` the adapter."""
+        """The budget with training's memory set aside, for a rank with `passes` under way at once.
+
+        A rank that `saves` the adapter also needs RAM for the checkpoint.
+        """
         own, saved = sum(self.parameters[layer] for layer in stage.layers), saves * sum(self.parameters)
         job = replace(job, max_batch_tokens=self.tokens, context=self.tokens, max_seqs=1)
         a_block, hidden = activation_bytes(stage, job), self.tokens * stage.width * _FLOAT

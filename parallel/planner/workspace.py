@@ -1,4 +1,4 @@
-"""An estimate of the memory that the largest step takes, besides weights and cache."""
+"""An estimate of the memory that the largest step takes, besides weights and KV cache."""
 
 import math
 
@@ -29,7 +29,7 @@ def _panel_bytes(stage: Stage) -> int:
 
 
 def logit_bytes(stage: Stage, job: Job) -> int:
-    """When every token needs them, as in scoring."""
+    """The logits' memory when every token needs them, as in scoring."""
     if (head := stage.head) is None:
         return 0
     rows = min(job.step_tokens, head.rows_at_once(torch.device(job.device)))

@@ -1,8 +1,8 @@
-"""Micro-batches down the pipeline and back.
+"""The pipeline-parallel schedule of training (1F1B): micro-batches go down the stages and back.
 
 torch.distributed.pipelining wants micro-batches of shapes that are known ahead, and ours differ in every step.
 
-Neighbours name their transfers in the same order, so the schedule would finish even if every send blocked. On a card
+Neighbours name their transfers in the same order, so the schedule would finish even if every send blocked. On a GPU
 it may: NCCL runs a pair's transfers one after the other, and allocating memory or loading a kernel can wait for them.
 """
 

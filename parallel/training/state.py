@@ -1,7 +1,7 @@
 """The adapter's values and AdamW's moments.
 
 A rank holds those of its stage's layers whole, on the host, and cuts its shard from them for each step. They are a
-small fraction of the weights, they leave a card's memory to the cache, and no mapping shows in what is saved.
+small fraction of the weights, they leave a GPU's memory to the cache, and no mapping shows in what is saved.
 """
 
 import zlib

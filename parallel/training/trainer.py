@@ -59,13 +59,14 @@ class Trainer:
 
     @_training_call
     def enter(self) -> None:
+        """Switches from generating to training: takes the adapter out of the weights that it was fused into."""
         torch.cuda.empty_cache()  # what outlasts this phase must not settle in blocks that the cache will want back
         unfuse(self._fused, self._model.device)
         self._fused = []
 
     @_training_call
     def leave(self, fusing: bool) -> None:
-        """Put the adapter as it now is on the fast path."""
+        """Switches to generating with the adapter as it now is. With `fusing`, it is added into float weights."""
         torch.cuda.empty_cache()
         self._attach(self._state.tensor[0])
         self._fused = fuse(self._model.stage) if fusing else []
@@ -112,7 +113,7 @@ class Trainer:
 
     @_training_call
     def gather(self, what: str) -> Tensor | None:
-        """Only rank 0 gives a tensor, which so never has to be JSON."""
+        """The whole state or gradient, on rank 0. The others give None, so no tensor has to travel as JSON."""
         return self._state.gather({"state": self._state.tensor, "gradient": self._grad}[what])
 
     @_training_call

@@ -48,7 +48,7 @@ class Inspector:
 
     @remote
     def judge(self, layer: int, ranks: list[int], tokens: list[int]) -> list[Comparison]:
-        """For a layer whose file rank 0's host does not have."""
+        """Compares a layer on this rank, because rank 0's host does not have its file."""
         if self._rank not in ranks:
             return []
         judge = Judge(self._worker.job, self._worker.family, tokens, *self._dtypes)

@@ -50,7 +50,7 @@ class Judge:
 
     @torch.inference_mode()
     def compare(self, layer: int, group: dict[int, Seen]) -> list[Comparison]:
-        """`group` is what some ranks of one stage saw."""
+        """Compares each part of a layer with the reference. `group` has what some ranks of its stage saw, by rank."""
         stage = Stage(self._family, range(layer, layer + 1), Shard())
 
         @cache
@@ -105,7 +105,7 @@ def _expectations(
 
 
 def _errors(actual: Tensor, expected: Tensor, width: int | None = None) -> tuple[float, float]:
-    """Token by token, since the first one's values can be a thousand times the others'.
+    """The relative errors of prefill and of decode, token by token: the first's values can be 1,000 times larger.
 
     A token whose values happen to be small is measured against a typical one. Columns past `width`, which are carried
     for later layers, are measured apart from the residual, whose errors their size would hide.

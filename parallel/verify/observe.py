@@ -59,12 +59,12 @@ def observe(worker: Worker, tokens: list[int]) -> dict[int, Seen]:
 
 
 def chunk_of(job: Job, tokens: list[int], start: int, stop: int) -> Chunk:
-    """It runs with the first adapter, as rows do."""
+    """Those tokens as a chunk. It runs with the first adapter, as input rows do."""
     return Chunk(tokens[start:stop], start, list(range(pages_for(stop))), 1 if job.adapters else 0)
 
 
 def logits_of(stage: Stage, hidden: Tensor, kernels: Kernels) -> Tensor:
-    """For some tokens of the pass just made."""
+    """The logits of some tokens of the pass just made."""
     assert stage.head is not None
     stage.selection.adapters = stage.selection.adapters[: len(hidden)]
     return stage.head(hidden, kernels)

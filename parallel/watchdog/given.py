@@ -38,7 +38,7 @@ def given_meeting(place: Place) -> Meeting:
 
 
 def _first_host(nodes: str) -> str:
-    """Of `rack[1-2]n[07,09-12],other` it is rack1n07. A container may have no scontrol to ask."""
+    """The first host of a Slurm node list: rack1n07 of `rack[1-2]n[07,09-12],other`. Containers may lack scontrol."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 

@@ -25,7 +25,7 @@ from parallel.watchdog.wire import Line, Meeting
 FOR_RANK_0 = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 _UNWIND_S = 3  # after the verdict, for a rank to notice it by itself
 _LAST_S = 8  # after the verdict, for rank 0 to be done
-_TIDY_S = 20  # after a job that went well, for a follower to exit as Python does
+_TIDY_S = 20  # after a job that went well, for a worker to exit as Python does
 _ANSWER_S = 5  # after an error in a call, for the other ranks to finish that call
 _LOOK_S = 2  # between two looks at a helper
 ROOT = Path(__file__).resolve().parent.parent.parent
@@ -51,6 +51,8 @@ def _is_running(helper: subprocess.Popen[bytes]) -> bool:
 
 
 class Guard:
+    """A rank's handle on its sentry. The verdict is the job's exit status, with a message if a rank failed."""
+
     # Set by the command line. Otherwise rank 0 is someone's program, which is ended only if nothing can be raised.
     owns_process: ClassVar[bool] = False
     current: ClassVar["Guard | None"] = None
@@ -201,7 +203,7 @@ class Guard:
             self._note(*verdict)
 
     def _wait_for(self, condition: Callable[[], bool], timeout_s: float | None = None) -> bool:
-        """Or for the verdict."""
+        """Waits for the condition or for the verdict, whichever comes first. With `bool`, only for the verdict."""
         with self._changed:
             return self._changed.wait_for(lambda: condition() or self.status is not None, timeout_s)
 
@@ -240,7 +242,7 @@ class Guard:
             main = threading.main_thread().ident or 0
             if self.owns_process and waiter != main and not (self._noticed or self._finishing):
                 signal.pthread_kill(main, signal.SIGTERM)
-            # Nothing can be raised into a wait for a card, or for a host that is cut off.
+            # Nothing can be raised into a wait for a GPU, or for a host that is cut off.
             if not self._closed.wait(_LAST_S - _UNWIND_S) and (self.owns_process or self._waiter):
                 self.abort()
 

@@ -27,6 +27,8 @@ SUSPENDING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
 
 @dataclass
 class Orders:
+    """What a rank tells its sentry when it starts it."""
+
     rank: int
     size: int
     host: str
@@ -133,20 +135,23 @@ class Sentry:
         line.socket.close()
 
     def speak_for_rank(self) -> None:
-        """The rank has gone, or is about to, without a last word."""
+        """Tells the user the verdict if need be, because the rank has gone without doing so."""
 
     def lingers(self) -> bool:
         """Whether some other sentry has yet to be reached with the verdict."""
         raise NotImplementedError
 
     def hear(self, source: Any) -> None:
+        """Handles a socket that is ready to read, other than the one to its own rank."""
         raise NotImplementedError
 
     def obey(self, verb: str, value: Any) -> None:
+        """Handles a request of its own rank."""
         raise NotImplementedError
 
     def tick(self) -> None:
         raise NotImplementedError
 
     def spread(self, verdict: list[Any]) -> None:
+        """Sends the verdict on to the other sentries."""
         raise NotImplementedError

@@ -61,5 +61,5 @@ class Line:
 
 
 def address(name: tuple[Any, ...]) -> str:
-    """Of a socket's end, as IPv4 where it is that."""
+    """The IP address in a socket's name, with a mapped IPv4 address as plain IPv4."""
     return str(name[0]).removeprefix("::ffff:")

@@ -1,4 +1,4 @@
-"""Paged causal attention with a running softmax.
+"""Paged causal attention with an online softmax, as in FlashAttention, and split-KV, as in Flash-Decoding.
 
 A query is one token's head. The queries of a sequence that read the same cache head are taken in tiles, so a tile of
 keys is loaded once for a whole group of heads. The step's total work sets a span of keys, and a longer context is split

@@ -1,8 +1,8 @@
-"""The tensor-core product, for plain weights, heads and experts alike.
+"""The tensor-core product (GEMM), for plain weights, heads and experts alike.
 
 A pair is one slot of one token, numbered token * slots + slot. A program multiplies a tile of pairs that share a
 matrix by some of that matrix's rows, which makes a block of the result. Where blocks are too few to fill the GPU,
-several programs split a block's sum over K.
+several programs split a block's sum over K (split-K).
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Products with a few tokens, where reading the weights is the work.
+"""Products with a few tokens (GEMV, or llama.cpp's MMVQ), where reading the weights is the work.
 
 A thread holds the same few columns of each token's activations, and multiplies them by those of several rows. Its
 neighbours take the next columns, and beyond a short row's end further rows.

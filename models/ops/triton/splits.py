@@ -1,4 +1,4 @@
-"""A softmax whose keys are split among programs, and the kernel that merges their partial results.
+"""Split-KV: a softmax whose keys are split among programs, and the kernel that merges their partial results.
 
 The first split of a query writes to the query's own row of the result, so a query with one split needs no merge.
 Its other splits write to consecutive spare rows, after the result.

@@ -7,7 +7,7 @@ from parallel.planner.catalog import CATALOG, OTHER_SIZES
 
 _ANY_SXM = 200  # GB/s of NVLink, for a GPU that is known only by that board
 _LARGEST_REFITTED = 24  # GB, of the GPUs that are resold with twice their memory
-_FREE = 0.975  # of the size in a card's name
+_FREE = 0.975  # of the size in a GPU's name
 
 _MAKERS = r"nvidia|geforce|tesla|quadro|amd|radeon|instinct|rtx|gtx|rx|gpu|blackwell|generation|workstation|edition"
 _FORMS = r"sxm\d?|pcie|hbm\de?"
@@ -21,7 +21,7 @@ _JOINED = re.compile(r"(?<=\d)(?=sxm|pcie)|(?<=ti)(?=\d+gb)|(?<=rtx)(?=pro)|(?<=
 
 
 def described(given: dict[str, Any], from_driver: bool = False) -> dict[str, Any]:
-    """A card's fields, with what its name adds. With `memory` among them, the name may be any label."""
+    """A GPU's fields, with what its name adds. With `memory` among them, the name may be any label."""
     typed, count = str(given.get("model", "")), None
     name = re.sub(r"[\s_-]+", " ", typed.lower()).replace("pci e", "pcie").strip()
     if not from_driver:  # whose name is always that of one GPU
@@ -53,10 +53,10 @@ def described(given: dict[str, Any], from_driver: bool = False) -> dict[str, Any
         memory = (entry.free if entry and sizes[0] == entry.size else int(_FREE * sizes[0])) << 30
         is_refitted = (count or 1) == 1 and entry and entry.size <= _LARGEST_REFITTED
         if entry and memory > (2.1 if is_refitted else 1.2) * found["memory"]:
-            raise ValueError(f"{typed} may give the memory of all its cards. Give the memory of one")
+            raise ValueError(f"{typed} may give the memory of all its GPUs. Give the memory of one")
         return found | {"memory": memory} | given
     if entry is None:
-        raise ValueError(f"give its memory, since {typed or 'this card'} is none of {', '.join(CATALOG)}")
+        raise ValueError(f"give its memory, since {typed or 'this GPU'} is none of {', '.join(CATALOG)}")
     if model == "v100":
         raise ValueError(f"{typed} is made with 16 GB and with 32. Say which, as in {typed}-16gb")
     return found | given
