@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from launcher.batch.prompts import PROMPT_FIELDS, Prompt
 from launcher.batch.response_format import with_format_read
-from launcher.batch.row_reading import RowReading
+from launcher.batch.row_parser import RowParser
 from launcher.runs.engine_thread import EngineThread, at_once, own_thread_count
 from launcher.settings import DEFAULT_MODEL, Config, Sampling, validate
 from launcher.settings.unused import ENGINE, check_unused
@@ -166,8 +166,8 @@ class Engine:
 
     def _prompts(self, prompts: Prompts, settings: Collection[str] = ()) -> list[Prompt]:
         rows, templated = enumerate(_listed(prompts)), bool(self._config.chat_template)
-        reading = RowReading(settings, system=self._config.system)
-        return list(reading.prompts((n, Prompt(n, row, templated) if isinstance(row, str) else row) for n, row in rows))
+        parser = RowParser(settings, system=self._config.system)
+        return list(parser.prompts((n, Prompt(n, row, templated) if isinstance(row, str) else row) for n, row in rows))
 
     def _requests(self, prompts: Prompts) -> list[Prompt]:
         from launcher.runs.row_requests import SETTINGS

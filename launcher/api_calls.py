@@ -9,7 +9,7 @@ from launcher.batch.prompts import Prompt
 from launcher.engine.runtime import Runtime
 from launcher.engine.sequences import Generation
 from launcher.runs.engine_thread import Steps
-from launcher.runs.pending import Pending, Row, each
+from launcher.runs.pending import Pending, Row, one_sequence_each
 from launcher.runs.row_requests import RowRequests
 from launcher.server.model import Model
 from launcher.settings import Config, Sampling
@@ -49,7 +49,7 @@ class Calls:
         return (yield from self._finish(map(self.requests(sampling, shared).start, prompts)))
 
     def score(self, prompts: list[Prompt]) -> Steps[list[Row]]:
-        return (yield from self._finish(map(each(self.runtime.scorings), prompts)))
+        return (yield from self._finish(map(one_sequence_each(self.runtime.scorings), prompts)))
 
     def tokenize(self, prompts: list[Prompt]) -> list[Row]:
         results = self.runtime.tokenized(prompts)

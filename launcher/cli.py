@@ -29,25 +29,25 @@ from parallel.watchdog.given import given_guard
 from parallel.watchdog.guard import Guard
 from parallel.watchdog.sentry import name
 
-Job = Callable[[Config], int]
+RunTask = Callable[[Config], int]  # returns the exit status
 
 _WITHOUT_RANKS = ("tokenize", "plan", "convert")
 
 
 def main() -> NoReturn:
-    sys.exit(_program(lambda job: for_each_job(job, _submitted), compose_all)[0])
+    sys.exit(_program(lambda run_task: for_each_job(run_task, _submitted), compose_all)[0])
 
 
 def _submitted(config: Config) -> None:
     """One job of a sweep, in each of the tasks that submitit has started for it."""
-    status, message = _program(lambda job: job(config), lambda: [config])
+    status, message = _program(lambda run_task: run_task(config), lambda: [config])
     if status == os.EX_TEMPFAIL:
         sys.exit(status)  # with no result, for which the sweep goes on waiting
     if status:
         raise JobFailed(status, message)
 
 
-def _program(run: Callable[[Job], int], own_configs: Callable[[], list[Config]]) -> tuple[int, str | None]:
+def _program(run: Callable[[RunTask], int], own_configs: Callable[[], list[Config]]) -> tuple[int, str | None]:
     """Gives the exit status, and the error that it has shown."""
     preemption.listen()  # again, since submitit puts in a handler of its own
     _set_up_output()
@@ -61,7 +61,7 @@ def _program(run: Callable[[Job], int], own_configs: Callable[[], list[Config]])
                     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or each rank warns where there is no DNS
                     guard = given_guard()
                     if place.rank > 0:
-                        return _follow(guard, own_configs), None
+                        return _run_worker(guard, own_configs), None
                 with handling_signals():
                     status = run(_Tasks())
             except preemption.Preempted:
@@ -115,7 +115,7 @@ def _set_up_output() -> None:
         logger.handlers, logger.propagate = [handler], False
 
 
-def _follow(guard: Guard, own_configs: Callable[[], list[Config]]) -> int:
+def _run_worker(guard: Guard, own_configs: Callable[[], list[Config]]) -> int:
     logging.getLogger("launcher").setLevel(logging.ERROR)  # rank 0 gives the same warnings
     guard.leave_signals_to_rank_0()
     try:

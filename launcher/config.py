@@ -70,7 +70,10 @@ def compose_all() -> list[Config]:
         return 0
 
     with TemporaryDirectory() as folder, redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        sys.argv += [f"hydra.sweep.dir='{folder}'", f"+hydra.callbacks.follower._target_={__name__}.BeforeAnyFolder"]
+        sys.argv += [
+            f"hydra.sweep.dir='{folder}'",
+            f"+hydra.callbacks.compose_only._target_={__name__}.BeforeAnyFolder",
+        ]
         with suppress(SystemExit):  # a flag such as --info, or a bad one
             for_each_job(note)
     return configs

@@ -9,7 +9,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from launcher.arguments import protect
 
 
-def typed(key: str, value: Any) -> str:
+def as_argument(key: str, value: Any) -> str:
     if key == "sampling.stop":
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, str) and (re.fullmatch(r"[a-z][\w./:-]*", value) or _is_taken_as_typed(key)):

@@ -3,7 +3,7 @@
 import json
 
 from launcher.settings import Config, leaves
-from launcher.settings.presets import CONF
+from launcher.settings.presets import CONF, presets_of
 
 _USAGE = """\
 ggufrun runs GGUF models as they are, on one rank or many.
@@ -28,10 +28,8 @@ def usage() -> str:
     keys = (
         f"  {f'{key}={_shown(value)}':32}  {field.metadata['description']}" for key, value, field in leaves(Config())
     )
-    groups: dict[str, list[str]] = {}
-    for path in sorted(CONF.glob("*/*.yaml")):
-        groups.setdefault(path.parent.name, []).append(path.stem)
-    presets = (f"{group}: {', '.join(names)}" for group, names in groups.items())
+    groups = {folder.name: presets_of(folder.name) for folder in sorted(CONF.iterdir()) if folder.is_dir()}
+    presets = (f"{group}: {', '.join(names)}" for group, names in groups.items() if names)
     return _USAGE.format(keys="\n".join(keys), presets="\n".join(presets))
 
 

@@ -1,6 +1,6 @@
 """The side file of an output: what the rows were made with, then the rows that wait for an earlier one.
 
-It is JSON Lines. The first line is a `Run`, and each of the others is [a row's index, the row].
+It is JSON Lines. The first line is a `RunRecord`, and each of the others is [a row's index, the row].
 """
 
 import json
@@ -16,11 +16,11 @@ from models.disk import write_whole
 from models.errors import UserError
 
 VERSION = 1
-_LONGEST_RUN = 1 << 24  # bytes
+_LONGEST_RECORD = 1 << 24  # bytes
 _ENTRY = TypeAdapter(tuple[int, dict[str, Any]])
 
 
-class Run(BaseModel):
+class RunRecord(BaseModel):
     ggufrun_resume: int  # the version
     settings: dict[str, Any]  # all that must stay the same, by the name that the user knows
     seed: int  # the one in use, whether it was given or drawn
@@ -43,17 +43,17 @@ class Journal:
         self._file: TextIO | None = None
         self._appender: Appender | None = None
 
-    def read_run(self) -> Run | None:
+    def read_record(self) -> RunRecord | None:
         if not self.path.exists():
             return None
         with self.path.open("rb") as file, suppress(ValueError, TypeError, KeyError, RecursionError):
-            first = json.loads(file.readline(_LONGEST_RUN))
+            first = json.loads(file.readline(_LONGEST_RECORD))
             if (version := first["ggufrun_resume"]) != VERSION:
                 raise UserError(
                     f"{self.path} has version {version}, and this ggufrun reads {VERSION}. "
                     "Resume with the ggufrun that wrote it, or pass overwrite=true to start afresh."
                 )
-            return Run.model_validate(first)
+            return RunRecord.model_validate(first)
         raise UserError(f"{self.path} is not ggufrun's, or is damaged. Name another output, or pass overwrite=true.")
 
     def read_rows(self, first: int) -> dict[int, dict[str, Any]]:
@@ -70,12 +70,12 @@ class Journal:
     def discard(self) -> None:
         """Unless it is some other file of that name."""
         with suppress(UserError, OSError):
-            if self.read_run() is not None:
+            if self.read_record() is not None:
                 self.path.unlink()
 
-    def rewrite(self, run: Run, rows: dict[int, dict[str, Any]]) -> None:
+    def rewrite(self, record: RunRecord, rows: dict[int, dict[str, Any]]) -> None:
         self.close()
-        write_whole(self.path, (_line(entry).encode() for entry in (run.model_dump(), *rows.items())))
+        write_whole(self.path, (_line(entry).encode() for entry in (record.model_dump(), *rows.items())))
         self._file, self.entries = self.path.open("a+", encoding="utf-8"), len(rows)
         self._appender = Appender(self._file, self.path, "Run the same command again to carry on.")
 

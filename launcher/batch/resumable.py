@@ -14,7 +14,7 @@ from typing import Any, TextIO
 
 from pydantic_core import from_json
 
-from launcher.batch.journal import VERSION, Journal, Run
+from launcher.batch.journal import VERSION, Journal, RunRecord
 from launcher.batch.output import Output
 from launcher.batch.prompts import Prompt
 from launcher.settings.validation import changed_keys
@@ -33,7 +33,9 @@ class Resumable(Output):
     def __init__(self, file: TextIO, path: Path, settings: dict[str, Any], seed: int) -> None:
         """`file` is `path`, locked and open for appending."""
         super().__init__(file)
-        self.run = Run(ggufrun_resume=VERSION, settings=settings, seed=seed, slurm_job=os.environ.get("SLURM_JOB_ID"))
+        self.record = RunRecord(
+            ggufrun_resume=VERSION, settings=settings, seed=seed, slurm_job=os.environ.get("SLURM_JOB_ID")
+        )
         self._path, self._journal = path, Journal(path)
         self._found = os.fstat(file.fileno())
         self.watch(path, _CARRY_ON)
@@ -44,14 +46,14 @@ class Resumable(Output):
         """Take over an earlier run's rows and seed. `prompts` moves on past the rows that the file has."""
         if overwrite and not self._is_requeued():
             return
-        if (earlier := self._journal.read_run()) is None:
+        if (earlier := self._journal.read_record()) is None:
             if self._found.st_size:
                 raise self._foreign()
             return
         if not (self._found.st_size or self._journal.read_rows(0)):
             return
-        self.require_same(earlier.settings, self.run.settings)
-        self.run.seed = earlier.seed
+        self.require_same(earlier.settings, self.record.settings)
+        self.record.seed = earlier.seed
         self._read_file(prompts)
         self.waiting = self._journal.read_rows(self.written)
 
@@ -69,7 +71,8 @@ class Resumable(Output):
         """Slurm repeats the command as it was typed, and its overwrite=true was meant for the first time only."""
         if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
             with suppress(UserError):
-                return (earlier := self._journal.read_run()) is not None and earlier.slurm_job == self.run.slurm_job
+                earlier = self._journal.read_record()
+                return earlier is not None and earlier.slurm_job == self.record.slurm_job
         return False
 
     def _read_file(self, prompts: Iterator[Prompt]) -> None:
@@ -107,7 +110,7 @@ class Resumable(Output):
             # The rows are intact, and could not be resumed without it. What someone has put in its place stays.
             with suppress(OSError):
                 if not self._journal.path.exists() or not self._journal.path.stat().st_size:
-                    self._journal.rewrite(self.run, self.waiting)
+                    self._journal.rewrite(self.record, self.waiting)
             raise
 
     def put(self, index: int, row: dict[str, Any]) -> None:
@@ -128,7 +131,7 @@ class Resumable(Output):
     def compact(self) -> None:
         self.check()
         os.fsync(self.file.fileno())  # before the journal lets go of the rows that have moved there
-        self._journal.rewrite(self.run, self.waiting)
+        self._journal.rewrite(self.record, self.waiting)
 
 
 def _is_torn(line: bytes) -> bool:

@@ -27,7 +27,7 @@ class Original:
 
     def __init__(self, config: Config, folder: Path) -> None:
         self._config, self._folder = config, folder
-        with self._reading():
+        with self._loading():
             settings = transformers.AutoConfig.from_pretrained(folder, **_FROM_FILES_ONLY)
             self.vocabulary: int = settings.get_text_config().vocab_size
             tokens = transformers.AutoTokenizer.from_pretrained(folder, **_FROM_FILES_ONLY).get_vocab()
@@ -60,7 +60,7 @@ class Original:
         """In float32 unless asked otherwise, since bfloat16's rounding is as large as a good quantization's."""
         dtype = "float32" if self._config.dtype == "auto" else self._config.dtype
         placing = {"device_map": "auto", "max_memory": self._budgets(device), "offload_folder": offloaded}
-        with self._reading():
+        with self._loading():
             model, loading = transformers.AutoModelForCausalLM.from_pretrained(
                 self._folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **placing, **_FROM_FILES_ONLY
             )
@@ -71,14 +71,14 @@ class Original:
     def _budgets(self, device: str) -> dict[int | str, int]:
         """Rank 0's `memory` keys hold for every device that the baseline uses."""
         on_gpu, on_host = (_of_rank_0(budget) for budget in (self._config.memory.device, self._config.memory.host))
-        room: dict[int | str, float] = {"cpu": min(on_host, memory.host_share(Place())) - memory.rss()}
+        budgets: dict[int | str, float] = {"cpu": min(on_host, memory.host_share(Place())) - memory.rss()}
         if device == "cuda":
             torch.cuda.empty_cache()
-            room |= {gpu: min(on_gpu, torch.cuda.mem_get_info(gpu)[0]) for gpu in range(torch.cuda.device_count())}
-        return {name: max(0, int(_FOR_WEIGHTS * size)) for name, size in room.items()}
+            budgets |= {gpu: min(on_gpu, torch.cuda.mem_get_info(gpu)[0]) for gpu in range(torch.cuda.device_count())}
+        return {name: max(0, int(_FOR_WEIGHTS * size)) for name, size in budgets.items()}
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _loading(self) -> Iterator[None]:
         transformers.logging.disable_progress_bar()
         try:
             yield

@@ -3,7 +3,7 @@
 import os
 
 from launcher.settings import Config
-from launcher.settings.presets import CONF, read_document
+from launcher.settings.presets import presets_of, read_document
 from models.disk import user_path
 from models.errors import UserError
 from parallel.machine import hardware
@@ -28,7 +28,7 @@ def _document(given: object) -> object:
     """GPUs are spelt out as a file would have them. The rest is for `read_document` as it is."""
     if not isinstance(given, str | int):
         return given
-    text, presets = str(given), sorted(path.stem for path in (CONF / "cluster").glob("*.yaml"))
+    text, presets = str(given), presets_of("cluster")
     is_path = "/" in text or text.endswith((".yaml", ".yml")) or os.path.isfile(user_path(text))  # noqa: PTH113
     if is_path or text.lower() in presets:
         return text

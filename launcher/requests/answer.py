@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 from statistics import fmean
-from typing import Protocol
+from typing import NamedTuple
 
+from launcher.engine import sequences
 from launcher.engine.sequences import Generation, Likeliest
 from launcher.requests.events import Arguments, CallStart, Content, Event, Finished, Reasoning, Scored, Token, Usage
 from launcher.requests.free_text import InputReader
@@ -15,14 +16,15 @@ from launcher.text.tokenizer import Tokenizer
 _Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Progress(Protocol):
-    """How far a generation may be read, while another thread adds to it."""
+class Progress(NamedTuple):
+    """A snapshot of how far a sequence has come. Up to there it may be read while the engine's thread adds to it."""
 
-    @property
-    def tokens(self) -> int: ...
+    tokens: int = 0  # generated
+    finished: bool = False
 
-    @property
-    def finished(self) -> bool: ...
+    @classmethod
+    def of(cls, sequence: sequences.Sequence) -> "Progress":
+        return cls(len(sequence.token_ids) if isinstance(sequence, Generation) else 0, sequence.finished)
 
 
 class Answer:
@@ -32,10 +34,7 @@ class Answer:
 
     def read(self, progress: Sequence[Progress] | None = None) -> dict[int, list[Event]]:
         """The new events of each choice that has any. Without `progress`, it reads all that is there."""
-        if progress is None:
-            ends = [(len(generation.token_ids), generation.finished) for generation in self.generations]
-        else:
-            ends = [(mark.tokens, mark.finished) for mark in progress]
+        ends = progress or map(Progress.of, self.generations)
         read = (choice.read(*end) for choice, end in zip(self._choices, ends, strict=True))
         return {index: events for index, events in enumerate(read) if events}
 

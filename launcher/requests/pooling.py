@@ -7,7 +7,7 @@ from launcher.engine.adapters import Adapter
 from launcher.engine.pooling import Classifier, embedding_pooling
 from launcher.engine.runtime import Runtime
 from launcher.engine.sequences import Embedding, Pooling
-from launcher.requests.prepare import known
+from launcher.requests.prepare import checked_ids
 from launcher.text.constraint import BadField
 from launcher.text.tokenizer import TooLong
 from models.errors import UserError
@@ -36,7 +36,7 @@ class Pooler:
         def encode(given: str | list[int]) -> list[int]:
             if isinstance(given, str):
                 return self._tokenizer.encode(given, ends, self._runtime.context)
-            return known(given, self._runtime.vocabulary, "input")
+            return checked_ids(given, self._runtime.vocabulary, "input")
 
         return self._sequences(map(encode, inputs), pooling, adapter, "input")
 

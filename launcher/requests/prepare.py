@@ -34,7 +34,7 @@ class Prepared:
     budget: ReasoningBudget | None = None
 
 
-def known(tokens: list[int], vocabulary: int, field: str) -> list[int]:
+def checked_ids(tokens: list[int], vocabulary: int, field: str) -> list[int]:
     if (bad := next((token for token in tokens if not 0 <= token < vocabulary), None)) is not None:
         raise BadField(f"The token id {bad} is out of range. This model's are 0 to {vocabulary - 1}.", field)
     return tokens
@@ -49,8 +49,8 @@ class Preparer:
 
     def prepare(self, request: Request) -> Prepared:
         sampling = replace(self._defaults, **request.sampling)
-        known(list(sampling.logit_bias), self._runtime.vocabulary, "logit_bias")
-        known(sampling.stop_token_ids, self._runtime.vocabulary, "stop_token_ids")
+        checked_ids(list(sampling.logit_bias), self._runtime.vocabulary, "logit_bias")
+        checked_ids(sampling.stop_token_ids, self._runtime.vocabulary, "stop_token_ids")
         if isinstance(request.prompt, Conversation):
             return self._chat(request, request.prompt, sampling)
         return self._raw(request, request.prompt, sampling)
@@ -129,7 +129,7 @@ class Preparer:
             return self._tokenizer.encode_infill(prompt, raw.suffix, self._runtime.context)
         if isinstance(prompt, str):
             return self._tokenizer.encode(prompt, raw.add_special_tokens, self._runtime.context)
-        return known(prompt, self._runtime.vocabulary, "prompt")
+        return checked_ids(prompt, self._runtime.vocabulary, "prompt")
 
     def _check_alternatives(self, request: Request, sampling: Sampling, echoed: int) -> None:
         tokens = request.n * echoed + request.choices * min(sampling.max_tokens, self._runtime.context)

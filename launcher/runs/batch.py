@@ -9,7 +9,7 @@ from tqdm import tqdm
 from launcher.batch.output import Output
 from launcher.batch.prompts import Prompt
 from launcher.batch.reader import Reader
-from launcher.batch.row_reading import RowReading
+from launcher.batch.row_parser import RowParser
 from launcher.runs.paths import Paths
 from launcher.settings import Config
 from launcher.settings.shard import Shard
@@ -29,9 +29,9 @@ class Rows:
             raise UserError("shard= shares out the rows of input=. Give that, or leave it out.")
         self._config, self._shard = config, Shard.parse(config.shard)
         template = None if config.input is None else config.prompt
-        self._reading = RowReading(settings, template, config.system, bool(config.chat_template))
+        self._parser = RowParser(settings, template, config.system, bool(config.chat_template))
         self.paths = Paths(config, may_resume and config.input is not None)
-        self.reader = None if self.paths.input is None else Reader(self.paths.input, self._reading.columns)
+        self.reader = None if self.paths.input is None else Reader(self.paths.input, self._parser.columns)
         if self.paths.resumable and self.reader is not None and self.reader.digest is None:
             self.paths = Paths(config)  # a pipe's rows cannot be read again
 
@@ -45,7 +45,7 @@ class Rows:
     def prompts(self) -> Iterator[Prompt]:
         config = self._config
         rows = self.reader or [Prompt(0, config.prompt, templated=bool(config.chat_template))]
-        return self._reading.prompts(islice(enumerate(rows), self._shard.first, None, self._shard.stride))
+        return self._parser.prompts(islice(enumerate(rows), self._shard.first, None, self._shard.stride))
 
     def would_wait(self) -> bool:
         return self.reader is not None and self.reader.would_wait()

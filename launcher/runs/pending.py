@@ -25,7 +25,7 @@ class Pending:
         return self._make_row()
 
 
-def each(sequences: Callable[[list[Prompt]], Iterable[Sequence]]) -> Callable[[Prompt], Pending]:
+def one_sequence_each(sequences: Callable[[list[Prompt]], Iterable[Sequence]]) -> Callable[[Prompt], Pending]:
     """For a task with one sequence a row, such as `Runtime.scorings`."""
 
     def start(prompt: Prompt) -> Pending:

@@ -51,8 +51,8 @@ def run_rows(config: Config, rows: Rows, starter: Starter) -> int:
             log.info("Resuming output=%s: %d of %d rows are done.", paths.output, done, rows.count)
         with running(config, paths) as runtime, paths.using("output"), closing(output):
             if done:  # the files are watched from the load on, and reading the old rows may have taken long
-                output.require_same(output.run.settings, _settings(config, reader.digest))
-            start, left = starter(runtime, output.run.seed), enumerate(prompts, output.written)
+                output.require_same(output.record.settings, _settings(config, reader.digest))
+            start, left = starter(runtime, output.record.seed), enumerate(prompts, output.written)
             _fill(output, rows, runtime.loop, ((at, start(prompt)) for at, prompt in left if not output.has(at)))
             return output.status()
 

@@ -12,7 +12,7 @@ from launcher.server.metrics import Metrics
 
 log = logging.getLogger(__name__)
 
-_CLIENT_WENT = 499  # nginx's status for it
+_CLIENT_CLOSED = 499  # nginx's status for it
 _POLLED = {"/health", "/metrics", "/status"}  # which would drown the rest, unless they fail
 _LONGEST_REASON = 300
 
@@ -33,7 +33,7 @@ def record(scope: Scope) -> Record:
 
 def recording(app: ASGIApp, metrics: Metrics) -> ASGIApp:
     async def recorded(scope: Scope, receive: Receive, send: Send) -> None:
-        scope["ggufrun.record"] = known = Record(arrived=time.perf_counter())
+        scope["ggufrun.record"] = entry = Record(arrived=time.perf_counter())
         status, ended = 0, False
 
         async def noting(message: Message) -> None:
@@ -45,24 +45,25 @@ def recording(app: ASGIApp, metrics: Metrics) -> ASGIApp:
         try:
             await app(scope, receive, noting)
         finally:
-            status, seconds = status if ended else _CLIENT_WENT, time.perf_counter() - known.arrived
+            status, seconds = status if ended else _CLIENT_CLOSED, time.perf_counter() - entry.arrived
             # A client's own paths would add labels for ever.
             metrics.count_request(getattr(scope.get("route"), "path", "other"), status, seconds)
             if status != 200 or scope["path"] not in _POLLED:
-                log.info("%s %s %d %s", scope["method"][:10], quote(scope["path"][:100]), status, _told(known, seconds))
+                method, path = scope["method"][:10], quote(scope["path"][:100])
+                log.info("%s %s %d %s", method, path, status, _fields(entry, seconds))
 
     return recorded
 
 
-def _told(known: Record, seconds: float) -> str:
-    told = [f"total={seconds:.2f}s"]
-    if usage := known.usage:
-        told.append(f"prompt_tokens={usage.prompt} cached_tokens={usage.cached} generated_tokens={usage.generated}")
-        if known.first_token_at is not None:
-            first_s = known.first_token_at - known.arrived
-            told.append(f"first_token={first_s:.2f}s")
+def _fields(entry: Record, seconds: float) -> str:
+    fields = [f"total={seconds:.2f}s"]
+    if usage := entry.usage:
+        fields.append(f"prompt_tokens={usage.prompt} cached_tokens={usage.cached} generated_tokens={usage.generated}")
+        if entry.first_token_at is not None:
+            first_s = entry.first_token_at - entry.arrived
+            fields.append(f"first_token={first_s:.2f}s")
             if usage.generated > 1 and seconds > first_s:
-                told.append(f"tokens_per_s={(usage.generated - 1) / (seconds - first_s):.1f}")
-    if known.reason:
-        told.append(f"reason={known.reason[:_LONGEST_REASON]!r}")
-    return " ".join(told)
+                fields.append(f"tokens_per_s={(usage.generated - 1) / (seconds - first_s):.1f}")
+    if entry.reason:
+        fields.append(f"reason={entry.reason[:_LONGEST_REASON]!r}")
+    return " ".join(fields)

@@ -114,12 +114,12 @@ class Routes:
 
     async def _models(self, request: Request) -> Response:
         model, for_anthropic = await self._loaded(), _is_anthropic(request)
-        cards = [model.card(name, for_anthropic) for name in model.adapters]
-        paging = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
-        return json_response((paging if for_anthropic else {"object": "list"}) | {"data": cards})
+        entries = [model.describe(name, for_anthropic) for name in model.adapters]
+        paging = {"has_more": False, "first_id": entries[0]["id"], "last_id": entries[-1]["id"]}
+        return json_response((paging if for_anthropic else {"object": "list"}) | {"data": entries})
 
     async def _one_model(self, request: Request) -> Response:
-        return json_response((await self._loaded()).card(request.path_params["name"], _is_anthropic(request)))
+        return json_response((await self._loaded()).describe(request.path_params["name"], _is_anthropic(request)))
 
     async def _loaded(self) -> Model:
         while self.model is None:

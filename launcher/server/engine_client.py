@@ -9,25 +9,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import NamedTuple
 
 from launcher.engine.loop import Loop
 from launcher.engine.sequences import Generation, Sequence
+from launcher.requests.answer import Progress
 from launcher.server.errors import ApiError
 from launcher.server.metrics import Metrics
 
 _TICK_S = 0.2  # how soon an idle engine sees that it is to stop
-
-
-class Mark(NamedTuple):
-    """How far a sequence has come."""
-
-    tokens: int = 0  # generated
-    finished: bool = False
-
-    @classmethod
-    def of(cls, sequence: Sequence) -> "Mark":
-        return cls(len(sequence.token_ids) if isinstance(sequence, Generation) else 0, sequence.finished)
 
 
 class OpenRequest:
@@ -36,14 +25,18 @@ class OpenRequest:
     def __init__(self, size: int, stream: bool) -> None:
         self.size, self.stream, self.arrived = size, stream, time.perf_counter()
         self.sequences: list[Sequence] = []
-        self.marks = [Mark()]  # one for each sequence, once they are known
+        self.progress = [Progress()]  # one for each sequence, once they are known
         self.first_token_at: float | None = None
         self.error: ApiError | None = None
         self.changed, self.event_loop = asyncio.Event(), asyncio.get_running_loop()
 
     @property
+    def generated_tokens(self) -> int:
+        return sum(each.tokens for each in self.progress)
+
+    @property
     def done(self) -> bool:
-        return self.error is not None or all(mark.finished for mark in self.marks)
+        return self.error is not None or all(each.finished for each in self.progress)
 
 
 class EngineClient:
@@ -77,7 +70,7 @@ class EngineClient:
 
     def submit(self, request: OpenRequest, sequences: Iterable[Sequence]) -> None:
         request.sequences = list(sequences)
-        request.marks = [Mark()] * len(request.sequences)
+        request.progress = [Progress()] * len(request.sequences)
         self._inbox.put((self._add, request))
 
     # On any thread.
@@ -111,13 +104,8 @@ class EngineClient:
             loop.step()
         else:
             loop.idle()
-        _wake(
-            [
-                request
-                for request in list(self._running)
-                if self._note(loop, request) and (request.stream or request.done)
-            ]
-        )
+        changed = [request for request in list(self._running) if self._update(loop, request)]
+        _wake([request for request in changed if request.stream or request.done])
 
     def _add(self, loop: Loop, request: OpenRequest) -> None:
         self._running.add(request)
@@ -131,14 +119,14 @@ class EngineClient:
             for sequence in request.sequences:
                 loop.remove(sequence)
 
-    def _note(self, loop: Loop, request: OpenRequest) -> bool:
-        """Whether there is anything new."""
-        marks = list(map(Mark.of, request.sequences))
-        if marks == request.marks:
+    def _update(self, loop: Loop, request: OpenRequest) -> bool:
+        """Records the request's progress and errors after a step. Returns whether anything changed."""
+        progress = list(map(Progress.of, request.sequences))
+        if progress == request.progress:
             return False
-        before = sum(mark.tokens for mark in request.marks)
-        self._metrics.generated_tokens.inc(sum(mark.tokens for mark in marks) - before)
-        if not before and any(mark.tokens for mark in marks):
+        generated = sum(each.tokens for each in progress)
+        self._metrics.generated_tokens.inc(generated - request.generated_tokens)
+        if generated and request.first_token_at is None:
             request.first_token_at = time.perf_counter()
             self._metrics.first_token.observe(request.first_token_at - request.arrived)
         for sequence in request.sequences:
@@ -146,7 +134,7 @@ class EngineClient:
                 request.error = ApiError(
                     400 if isinstance(sequence, Generation) and sequence.dead_end else 500, sequence.error
                 )
-        request.marks = marks
+        request.progress = progress
         if request.done:
             self._remove(loop, request)
         return True

@@ -9,11 +9,11 @@ from typing import Any, Generic, TypeVar
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from launcher.requests.answer import Answer
+from launcher.requests.answer import Answer, Progress
 from launcher.requests.events import Usage
 from launcher.server.access import record
 from launcher.server.bodies import MAX_CHOICES, Body
-from launcher.server.engine_client import EngineClient, Mark, OpenRequest
+from launcher.server.engine_client import EngineClient, OpenRequest
 from launcher.server.errors import refusing
 from launcher.server.model import Model
 from launcher.server.protocols.base import Generating, Json, Writer, to_json
@@ -58,7 +58,7 @@ class Exchange(Response, Generic[B]):
 
 class Generate(Exchange[Generating]):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        model, body, lane, known = self._model, self._body, self._lane, record(scope)
+        model, body, lane, entry = self._model, self._body, self._lane, record(scope)
         name, request = model.chosen(body.model), await lane.run(body.request, model.defaults)
         with self._engine.admit(request.choices, body.stream) as opened:
             with refusing(BAD_PROMPT, body.PROMPT_FIELD):
@@ -78,9 +78,9 @@ class Generate(Exchange[Generating]):
                     await _finished(opened)
                     await (await lane.run(_whole, opened, answer, writer))(scope, receive, send)
             finally:
-                known.usage = replace(answer.usage, generated=sum(mark.tokens for mark in opened.marks))
-                known.reason = opened.error.reason if opened.error else None
-                known.first_token_at = opened.first_token_at
+                entry.usage = replace(answer.usage, generated=opened.generated_tokens)
+                entry.reason = opened.error.reason if opened.error else None
+                entry.first_token_at = opened.first_token_at
 
 
 class Pool(Exchange[Pooled]):
@@ -108,13 +108,13 @@ async def _finished(opened: OpenRequest) -> None:
         raise opened.error
 
 
-def _written(answer: Answer, marks: list[Mark], writer: Writer) -> list[Json]:
-    new, usage = answer.read(marks), answer.usage
+def _written(answer: Answer, progress: list[Progress], writer: Writer) -> list[Json]:
+    new, usage = answer.read(progress), answer.usage
     return [sent for choice, events in new.items() for sent in writer.write(choice, events, usage)]
 
 
 def _whole(opened: OpenRequest, answer: Answer, writer: Writer) -> Response:
-    _written(answer, opened.marks, writer)
+    _written(answer, opened.progress, writer)
     return json_response(writer.whole(answer.usage))
 
 
@@ -123,9 +123,9 @@ async def _stream(opened: OpenRequest, answer: Answer, writer: Writer) -> AsyncI
     clock = asyncio.get_running_loop().time
     deadline = clock() + _KEEP_ALIVE_S
     while opened.error is None:
-        marks = opened.marks
-        sent = _written(answer, marks, writer)
-        if all(mark.finished for mark in marks):
+        progress = opened.progress
+        sent = _written(answer, progress, writer)
+        if all(each.finished for each in progress):
             yield writer.encode(sent + writer.end(answer.usage), ended=True)
             return
         if sent or clock() >= deadline:  # tokens may come and yet give nothing to send

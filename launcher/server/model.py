@@ -8,7 +8,7 @@ from typing import Any
 from launcher.engine.adapters import BASE
 from launcher.engine.runtime import Runtime
 from launcher.requests.pooling import Pooler
-from launcher.requests.prepare import Preparer, known
+from launcher.requests.prepare import Preparer, checked_ids
 from launcher.requests.request import Conversation
 from launcher.server.errors import ApiError
 from launcher.server.protocols.base import Generating
@@ -27,7 +27,8 @@ class Model:
         self.adapters = {self._name: BASE, **adapters}
         self._created = int(time.time())
 
-    def card(self, name: str, for_anthropic: bool) -> dict[str, Any]:
+    def describe(self, name: str, for_anthropic: bool) -> dict[str, Any]:
+        """An entry of /v1/models."""
         if name not in self.adapters:
             raise self._unknown(name)
         context = self.runtime.context
@@ -72,7 +73,7 @@ class Model:
         return {"tokens": tokens, "count": len(tokens), "max_model_len": self.runtime.context}
 
     def detokenize(self, body: Detokenize) -> dict[str, Any]:
-        text = self._tokenizer.decode(known(body.tokens, self.runtime.vocabulary, "tokens"))
+        text = self._tokenizer.decode(checked_ids(body.tokens, self.runtime.vocabulary, "tokens"))
         return {"prompt": text, "content": text}
 
     def _unknown(self, name: str | None) -> ApiError:

@@ -67,9 +67,12 @@ def read_document(key: str, value: Any, kind: type[T]) -> tuple[T, Path]:
     raise UserError(f"{named} is not valid at {where or 'its top'}: {cause}. See the examples in {CONF / key}.")
 
 
+def presets_of(key: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted((CONF / key).glob("*.yaml"))}
+
+
 def _find(key: str, value: str) -> Path:
-    presets = {path.stem: path for path in sorted((CONF / key).glob("*.yaml"))}
-    path = user_path(value)
+    presets, path = presets_of(key), user_path(value)
     if os.path.isfile(path):  # noqa: PTH113 (Path's raises on a long name)
         return path
     if (name := value.removeprefix(f"conf/{key}/").removesuffix(".yaml").lower()) not in presets:

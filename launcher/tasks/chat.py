@@ -32,14 +32,14 @@ def run(config: Config) -> int:
             chat.note(f"{_HELP} Ctrl-C stops an answer.")
         if config.prompt is not None:
             chat.ask(config.prompt)
-        for line in filter(None, map(str.strip, _typed() if sys.stdin.isatty() else _piped())):
+        for line in filter(None, map(str.strip, _terminal_lines() if sys.stdin.isatty() else _piped_lines())):
             if line in ("/exit", "/quit"):
                 break
-            chat.obey(line)
+            chat.handle(line)
     return int(chat.failed and not sys.stdin.isatty())
 
 
-def _typed() -> Iterator[str]:
+def _terminal_lines() -> Iterator[str]:
     session: PromptSession[str] = PromptSession("> ", output=create_output(sys.stderr))
     while True:
         try:
@@ -51,7 +51,7 @@ def _typed() -> Iterator[str]:
                 raise
 
 
-def _piped() -> Iterator[str]:
+def _piped_lines() -> Iterator[str]:
     return (line.decode("utf-8-sig", errors="surrogateescape") for line in sys.stdin.buffer)
 
 
@@ -68,7 +68,7 @@ class _Chat:
     def note(self, text: str, end: str = "\n") -> None:
         self._console.print(text.translate(_CONTROLS), end=end)
 
-    def obey(self, line: str) -> None:
+    def handle(self, line: str) -> None:
         match line.split(maxsplit=1):
             case ["/help"]:
                 self.note(_HELP)

@@ -3,21 +3,21 @@ from typing import Any
 from launcher.settings import Config
 from launcher.training.examples import by_token
 from launcher.training.hybrid import SUPERVISED
-from launcher.training.run import Run
+from launcher.training.run import TrainingRun
 from models.errors import UserError
 from parallel.training.messages import Example
 
 
 def run(config: Config) -> int:
-    job = Run(config)
-    with job.started() as hybrid:
+    training = TrainingRun(config)
+    with training.started() as hybrid:
 
         def evaluate(rows: list[list[Example]]) -> dict[str, Any]:
             return {"eval_loss": hybrid.compute(by_token(rows), SUPERVISED, learn=False)["loss"]}
 
-        if not (rows := [row for row in hybrid.encoder.encode(job.rows) if row]):
+        if not (rows := [row for row in hybrid.encoder.encode(training.rows) if row]):
             raise UserError(
                 f"input={config.input} has no token to learn. Give longer rows, or raise finetune.max_length."
             )
-        job.train(rows, lambda batch: hybrid.step(by_token(batch)), evaluate)
+        training.train(rows, lambda batch: hybrid.step(by_token(batch)), evaluate)
     return 0

@@ -17,7 +17,7 @@ from launcher.planning.verdict import Verdict, fits_in
 from launcher.runs.paths import Paths
 from launcher.settings import Config, flatten, leaves
 from launcher.settings.unused import among, set_keys, unused_keys
-from launcher.spelling import typed
+from launcher.spelling import as_argument
 from models.errors import UserError
 from models.families import family_of
 from models.families.prediction import add_prediction
@@ -122,5 +122,5 @@ def _overrides(config: Config, plan: Plan) -> list[str]:
     for key, value, _ in leaves(config):
         if key in wanted:
             items = flatten({key: value}) if key == "metadata" else {key: value}
-            overrides += [f"{name}={typed(name, item)}" for name, item in items.items()]
+            overrides += [f"{name}={as_argument(name, item)}" for name, item in items.items()]
     return overrides + overrides_for(plan.mapping)

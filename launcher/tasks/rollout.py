@@ -14,7 +14,7 @@ from launcher.batch.prompts import Prompt
 from launcher.settings import Config, Sampling
 from launcher.training.examples import by_answer
 from launcher.training.hybrid import Hybrid
-from launcher.training.run import Run
+from launcher.training.run import TrainingRun
 from models.errors import UserError
 from models.plugins import load_object
 from parallel.training.messages import Objective
@@ -32,11 +32,11 @@ def run(config: Config) -> int:
     reward = load_object(settings.reward, "rollout.reward")
     seed = config.finetune.seed if sampling.seed is None else sampling.seed
     sampling = replace(sampling, temperature=sampling.temperature or 1.0, seed=seed)  # greedy answers would not differ
-    job = Run(config, sampling=asdict(sampling), rollout=asdict(settings))
-    with job.started() as hybrid:
+    training = TrainingRun(config, sampling=asdict(sampling), rollout=asdict(settings))
+    with training.started() as hybrid:
         rollouts = _Rollouts(hybrid, sampling, settings.group_size, settings.kl, reward)
-        rollouts.check(job.rows)
-        job.train(job.rows, rollouts.step, rollouts.evaluate)
+        rollouts.check(training.rows)
+        training.train(training.rows, rollouts.step, rollouts.evaluate)
     return 0
 
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 
-from launcher.text.arguments import Values, typed
+from launcher.text.arguments import Values, typed_json
 from launcher.text.events import Arguments, CallStart, Content, Event, Reasoning, joined
 from launcher.text.reasoning import Style, Thinking
 from launcher.text.scanner import GAP, Malformed, Reads, Scanner, loosely, with_fields
@@ -150,7 +150,7 @@ class AnswerReader:
                 arguments = value if key in _ARGUMENT_KEYS else arguments
         if not streamed:
             written = arguments if isinstance(arguments, str) else json.dumps(arguments or {}, ensure_ascii=False)
-            if not (written := typed(written, frozenset({"object"}))).startswith("{"):
+            if not (written := typed_json(written, frozenset({"object"}))).startswith("{"):
                 raise Malformed
             self._begin(format, name)
             self._events.append(Arguments(written))

@@ -50,7 +50,7 @@ class ArgumentGrammar:
     """`start` is an expression in Lark, which needs `rules` and the terminal ANY. Their names start with `prefix`."""
 
     def __init__(self, function: Function, notation: Notation, prefix: str) -> None:
-        self._function, self._notation, self._prefix = function, notation, prefix
+        self._function, self._prefix = function, prefix
         self._root = {"type": "object"} | (function.parameters or _NO_ARGUMENTS)
         self._named: dict[str, str] = {}  # the rule for each schema, which may be within itself
         self.rules: list[str] = []

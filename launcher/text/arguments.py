@@ -27,7 +27,7 @@ def _scalar(word: str) -> str | None:
     return word if _NUMBER.fullmatch(word) else _CONSTANTS.get(word)
 
 
-def typed(text: str, types: frozenset[str]) -> str:
+def typed_json(text: str, types: frozenset[str]) -> str:
     """As JSON: the value that `text` spells if it has one of the types, or else the text as a string."""
     scanner = Scanner()
     scanner.feed(text, last=True)
@@ -95,7 +95,7 @@ class Values:
 
     def _quoted_argument(self, types: frozenset[str], depth: int) -> Reads[None]:
         if "string" not in types and (yield from self._scanner.peek(f"{GAP}(?:{_QUOTE})")):
-            self._emit(typed((yield from self.whole()), types))
+            self._emit(typed_json((yield from self.whole()), types))
         else:
             yield from self._value(depth + 1)
 
@@ -119,7 +119,7 @@ class Values:
             pieces: list[str] = []  # only its end shows whether it is a string
             yield from scanner.before(end, pieces.append)
             yield from scanner.expect(end)
-            self._emit(typed("".join(pieces), types))
+            self._emit(typed_json("".join(pieces), types))
         else:
             yield from self._verbatim(end)
 

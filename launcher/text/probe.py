@@ -139,7 +139,7 @@ class Probe:
                 whole = self._render(form.apply(turn), *following)
                 # The answer starts where the call differs both from a prompt and from an answer in words.
                 others = self._render(), self._render({"role": "assistant", "content": "?"})
-                shared = max((_shared(whole, other) for other in others), key=len)
+                shared = max((_common_start(whole, other) for other in others), key=len)
                 prompt = re.sub(r"<[^<>\n]*\Z|\[[^\[\]\n]*\Z", "", shared)
                 yield prompt, self._tokenizer.printed(whole[len(prompt) :][:_LONGEST])
 
@@ -163,8 +163,8 @@ def _are_known(arguments: str) -> bool:
 def _as_written(format: ToolFormat, answer: str) -> int:
     """How much of the call's start the format writes as the template does, white space included."""
     start = format.opening.replace("{name}", _FUNCTIONS[0].name) + format.notation.open + format.notation.key
-    return len(_shared(start, answer.lstrip()))
+    return len(_common_start(start, answer.lstrip()))
 
 
-def _shared(one: str, other: str) -> str:
+def _common_start(one: str, other: str) -> str:
     return "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False)))

@@ -30,7 +30,7 @@ class Encoder:
         eos = family.header.metadata.get("tokenizer.ggml.eos_token_id", int, None)
         self._end = [] if eos is None else [eos]
         self._dialect = Dialect(self._tokenizer)
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
 
     def encode(self, rows: Iterable[Any]) -> list[list[Example]]:
         """The examples of each row. A row has none if nothing to learn is left within the length."""
@@ -58,9 +58,8 @@ class Encoder:
                 warnings[note].append(number)
         for prompt, answer in (("prompt", "completion"), ("prompt_ids", "token_ids")):
             if prompt in forms and answer in forms:
-                warnings[f"The {prompt} itself is learned, for want of the {answer} that other rows have."] = forms[
-                    prompt
-                ]
+                warning = f"The {prompt} itself is learned, for want of the {answer} that other rows have."
+                warnings[warning] = forms[prompt]
         if any(encoded):  # else the caller refuses them all
             self._warn(warnings)
         if cut:
@@ -69,8 +68,8 @@ class Encoder:
 
     def _warn(self, warnings: dict[str, list[int]]) -> None:
         for warning, numbers in warnings.items():
-            if warning not in self._told:
-                self._told.add(warning)
+            if warning not in self._warned:
+                self._warned.add(warning)
                 more = f" and {len(numbers) - _ROWS_NAMED} more" * (len(numbers) > _ROWS_NAMED)
                 named = ", ".join(map(str, numbers[:_ROWS_NAMED]))
                 log.warning("Row%s %s%s: %s", "s" * (len(numbers) > 1), named, more, warning)
@@ -94,7 +93,8 @@ class Encoder:
         prompt = row["prompt"] if form == "completion" else ""
         tokens = self._tokenizer.encode_rendered(prompt + row[form])
         tokens += self._end if tokens[-1:] != self._end else []
-        return [Example(tokens, list(range(_shared(self._tokenizer.encode_rendered(prompt), tokens), len(tokens))))]
+        start = _common_length(self._tokenizer.encode_rendered(prompt), tokens)
+        return [Example(tokens, list(range(start, len(tokens))))]
 
     def _ids(self, ids: Any) -> list[int]:
         [(_, tokens, error)] = self._runtime.tokenized([_checked({"prompt_ids": ids})])
@@ -138,10 +138,10 @@ class Encoder:
         examples: list[Example] = []
         for index in answers:
             tokens = self._chat(messages[: index + 1], tools, add_generation_prompt=False)
-            start = _shared(self._chat(messages[:index], tools), tokens)
+            start = _common_length(self._chat(messages[:index], tools), tokens)
             ends = (at + 1 for at in range(start, len(tokens)) if tokens[at] in self._tokenizer.end_ids)
             tokens = tokens[: next(ends, None)]
-            extends = examples and _shared(examples[-1].tokens, tokens[:start]) == len(examples[-1].tokens)
+            extends = examples and _common_length(examples[-1].tokens, tokens[:start]) == len(examples[-1].tokens)
             examples.append(Example(tokens, [*(examples.pop().targets if extends else []), *range(start, len(tokens))]))
             if len(tokens) > self._longest:
                 break
@@ -178,7 +178,7 @@ def _continued(given: list[int], learned: list[int]) -> Example:
     return Example(given + learned, list(range(len(given), len(given) + len(learned))))
 
 
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (one, other) in pairs if one != other), min(len(first), len(second)))
 

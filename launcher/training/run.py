@@ -38,7 +38,7 @@ _MAY_CHANGE = (
 )
 
 
-class Run:
+class TrainingRun:
     def __init__(self, config: Config, **own_settings: Any) -> None:
         """`own_settings` are the task's, which a run that resumes must also share. No rank is started yet."""
         if config.input is None or config.output is None or config.prompt is not None:

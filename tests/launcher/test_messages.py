@@ -9,7 +9,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from launcher import Engine
 from launcher.batch.prompts import tokenized
-from launcher.batch.row_reading import RowReading
+from launcher.batch.row_parser import RowParser
 from launcher.training.examples import Encoder
 from tests.launcher.text.vocabularies import BOS, byte_level
 from tests.running import write_rows
@@ -38,7 +38,7 @@ def calling(content=None, arguments='{"port": "Brest"}'):
 def written(source, *conversations):
     """Each row's prompt as text, or its error."""
     tokenizer = byte_level(template=source)
-    prompts = RowReading().prompts(enumerate({"messages": messages} for messages in conversations))
+    prompts = RowParser().prompts(enumerate({"messages": messages} for messages in conversations))
     rows = tokenized(prompts, tokenizer, 999)
     return [row.error or tokenizer.decode(row.prompt_ids) for row in rows]
 

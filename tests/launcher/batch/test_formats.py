@@ -15,7 +15,7 @@ import pytest
 from launcher import UserError
 from launcher.batch.reader import Reader
 from launcher.batch.records import Columns
-from launcher.batch.row_reading import RowReading
+from launcher.batch.row_parser import RowParser
 
 ROWS = [{"product": "Kettle", "text": 'Très "bien", 1;2\nreally'}, {"product": "007", "text": "NA"}]
 BODY = 'Kettle,"Très ""bien"", 1;2\nreally"\n007,NA\n'
@@ -150,14 +150,14 @@ def test_a_requests_structs_do_not_gain_the_fields_of_other_rows(tmp_path):
 
 def test_a_row_from_a_spreadsheet_may_have_capitals_and_lists_as_text():
     talk = [{"role": "user", "content": "a"}]
-    plain, chat = RowReading().prompts(enumerate([{"Prompt": "a"}, {"messages": json.dumps(talk)}]))
+    plain, chat = RowParser().prompts(enumerate([{"Prompt": "a"}, {"messages": json.dumps(talk)}]))
     assert (plain.text, chat.messages) == ("a", talk)
 
 
 def test_custom_id_without_a_body_is_no_prompt(tmp_path):
     (path := tmp_path / "in.csv").write_text("custom_id,text\n1,a\n")
     with pytest.raises(UserError, match="add a template"):
-        Reader(path, RowReading().columns)
+        Reader(path, RowParser().columns)
 
 
 def test_a_key_that_comes_twice_fails_its_row(tmp_path):
@@ -205,14 +205,14 @@ def test_the_cells_of_a_rows_own_fields_are_typed_or_left_to_be_refused(tmp_path
     talk = [{"role": "user", "content": "a"}]
     content = f"Prompt;Max Tokens;temperature\n7;12;0,7\n{json.dumps(talk)};1.000;1.000\n{talk};;\n[1];1,200;\n"
     rows = enumerate(read(tmp_path, content, columns=("prompt",)))
-    plain, chat, pythons, listed = RowReading(("max_tokens", "temperature")).prompts(rows)
+    plain, chat, pythons, listed = RowParser(("max_tokens", "temperature")).prompts(rows)
     assert (plain.text, plain.settings) == ("7", {"max_tokens": 12, "temperature": 0.7})
     assert (chat.messages, chat.settings) == (talk, {"max_tokens": "1.000", "temperature": 1})
     assert "not JSON" in pythons.error and (listed.text, listed.settings) == ("[1]", {"max_tokens": "1,200"})
 
 
 def test_every_unused_field_of_a_row_is_named_once(caplog):
-    list(RowReading().prompts(enumerate([{"prompt": "a", "one": 1, "two": 2}, {"prompt": "a", "two": 2, "three": 3}])))
+    list(RowParser().prompts(enumerate([{"prompt": "a", "one": 1, "two": 2}, {"prompt": "a", "two": 2, "three": 3}])))
     assert [caplog.text.count(f"'{name}'") for name in ("one", "two", "three")] == [1, 1, 1]
 
 
@@ -228,5 +228,5 @@ def test_every_unused_field_of_a_row_is_named_once(caplog):
 )
 def test_a_template_is_filled_with_cells_as_text(template, expected):
     row = {"Product name": "Tea", "text": "{n} \\1", "n": 1.5, "empty": None, "tags": ["é"], 'Is it "hot"?': "no"}
-    filled, lacking = RowReading(template=template).prompts(enumerate([row, {"other": 1}]))
+    filled, lacking = RowParser(template=template).prompts(enumerate([row, {"other": 1}]))
     assert (filled.text, filled.input) == (expected, row) and "has no field" in lacking.error

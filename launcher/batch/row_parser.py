@@ -14,11 +14,11 @@ from models.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_MOST_TOLD = 50  # oddities, since each row may have fields of other names
+_MOST_WARNINGS = 50  # since each row may have fields of other names
 _TEXT_SETTINGS = ("model", "grammar", "guided_grammar", "guided_regex", "suffix", "reasoning_effort")
 
 
-class RowReading:
+class RowParser:
     def __init__(
         self,
         settings: Collection[str] = (),
@@ -29,7 +29,7 @@ class RowReading:
         """`settings` are the fields that the task lets a row set. `templated` puts a text through the chat template."""
         self._settings, self._system, self._templated = settings, system, templated
         self._templates = [] if template is None else [RowTemplate(template), RowTemplate(system or "")]
-        self._told: set[str] = set()
+        self._warned: set[str] = set()
         if template is not None and not self.columns.names:
             raise UserError(
                 "Beside input=, prompt= is a template, and this one names no column. Give either prompt= or input=, "
@@ -45,31 +45,31 @@ class RowReading:
         return Columns(tuple(names), "Correct the template, or write braces that are text as {{ and }}.")
 
     def prompts(self, rows: Iterable[tuple[int, Any]]) -> Iterator[Prompt]:
-        """From rows and their numbers in the input. Each oddity is told once, with the first row that has it."""
+        """From rows and their numbers in the input. Each warning is logged once, with the first row that causes it."""
         url = None
         for number, row in rows:
-            oddities: list[str] = []
-            prompt = replace(self._prompt(row, number, oddities), number=number)
+            warnings: list[str] = []
+            prompt = replace(self._prompt(row, number, warnings), number=number)
             if url is not None and isinstance(row, Unreadable):  # its error takes the form of the rows around it
                 prompt = replace(prompt, id=None, url=url)
             url = prompt.url
-            for oddity in oddities:
-                if oddity not in self._told and len(self._told) < _MOST_TOLD:
-                    self._told.add(oddity)
-                    log.warning("Row %r has %s.", prompt.id, oddity)
+            for warning in warnings:
+                if warning not in self._warned and len(self._warned) < _MOST_WARNINGS:
+                    self._warned.add(warning)
+                    log.warning("Row %r has %s.", prompt.id, warning)
             yield prompt
 
-    def _prompt(self, row: Any, number: int, oddities: list[str]) -> Prompt:
+    def _prompt(self, row: Any, number: int, warnings: list[str]) -> Prompt:
         if isinstance(row, Unreadable):
             return Prompt(number, error=row.error)
         if isinstance(row, Prompt):
-            return self._with_system(row, self._system, oddities)
+            return self._with_system(row, self._system, warnings)
         if not isinstance(row, dict):
             return Prompt.from_row(row, number)
         if self._templates:
-            return self._filled(row, number, oddities)
+            return self._filled(row, number, warnings)
         if "custom_id" in row and "body" in row:
-            return self._from_openai(row, oddities)
+            return self._from_openai(row, warnings)
         try:
             fields = self._fields(row)
         except UserError as error:
@@ -78,30 +78,30 @@ class RowReading:
         known = [key for key in fields if key in self._settings and not _is_result(key, fields[key])]
         settings = {key: fields[key] for key in known if fields[key] is not None}
         unused = [key for key in fields if key not in ("id", *PROMPT_FIELDS, *known)]
-        oddities += (f"the field {key!r}, which is only copied to the output" for key in unused)
-        oddities += _odd_roles(fields.get("messages") or fields.get("prompt"), prompt)
+        warnings += (f"the field {key!r}, which is only copied to the output" for key in unused)
+        warnings += _odd_roles(fields.get("messages") or fields.get("prompt"), prompt)
         prompt = replace(prompt, settings=settings, input=dict(row) if unused or "model" in settings else None)
-        return self._with_system(prompt, self._system, oddities)
+        return self._with_system(prompt, self._system, warnings)
 
     def _fields(self, row: dict[str, Any]) -> dict[str, Any]:
         if isinstance(row, Cells):
             return row.typed(*_typed_fields(tuple(self._settings)))
         return with_own_fields(row, PROMPT_FIELDS, json_fields=("messages", "prompt_ids"))
 
-    def _filled(self, row: dict[str, Any], number: int, oddities: list[str]) -> Prompt:
+    def _filled(self, row: dict[str, Any], number: int, warnings: list[str]) -> Prompt:
         id = row.get(column("id", tuple(row)) or "id")
         try:
             text, system = (template.fill(row) for template in self._templates)
         except UserError as error:
             return Prompt(number if id in (None, "") else id, error=str(error), input=row)
         if not "".join(cell for template in self._templates for cell in template.cells(row).values()).strip():
-            oddities.append("only empty cells for the template, as a row of totals or units has. It is run as it is")
+            warnings.append("only empty cells for the template, as a row of totals or units has. It is run as it is")
         if not row.keys().isdisjoint(PROMPT_FIELDS):
-            oddities += (f"{key}, which is no setting beside prompt=" for key in row if key in self._settings)
+            warnings += (f"{key}, which is no setting beside prompt=" for key in row if key in self._settings)
         prompt = Prompt.from_row({"id": None if id == "" else id, "prompt": text}, number)
-        return self._with_system(replace(prompt, templated=self._templated, input=row), system or None, oddities)
+        return self._with_system(replace(prompt, templated=self._templated, input=row), system or None, warnings)
 
-    def _from_openai(self, row: dict[str, Any], oddities: list[str]) -> Prompt:
+    def _from_openai(self, row: dict[str, Any], warnings: list[str]) -> Prompt:
         """A line of OpenAI's Batch API, whose body is checked as the server would check it."""
         row = with_own_fields(row, (), json_fields=("body",))
         body = row["body"] if isinstance(row["body"], dict) else {}
@@ -111,17 +111,17 @@ class RowReading:
         if not self._settings:
             error = "A row of OpenAI's Batch format is for task=generate. Give prompt, messages or prompt_ids."
         if self._system is not None:
-            oddities.append("a request of its own, to which system= is not added")
+            warnings.append("a request of its own, to which system= is not added")
         return Prompt(row["custom_id"], error=error, settings=body, url=url)
 
-    def _with_system(self, prompt: Prompt, system: str | None, oddities: list[str]) -> Prompt:
+    def _with_system(self, prompt: Prompt, system: str | None, warnings: list[str]) -> Prompt:
         if system is None or prompt.error is not None:
             return prompt
         if prompt.ids is not None:
             return replace(prompt, error="system= cannot be added to prompt_ids. Give messages, or leave it out.")
         messages = prompt.messages or [{"role": "user", "content": prompt.text}]
         if messages[0]["role"] in ("system", "developer"):
-            oddities.append("a system message of its own, which takes the place of system=")
+            warnings.append("a system message of its own, which takes the place of system=")
             return prompt
         return replace(prompt, text=None, messages=[{"role": "system", "content": system}, *messages])
 
