@@ -88,12 +88,12 @@ class Engine:
         return self._thread.run(at_once(partial(self._calls.tokenize, self._prompts(prompts))))
 
     def train(self) -> Self:
-        """Release the cache, to take steps. The first call makes an adapter, unless `lora` gave one to go on with."""
+        """Free the KV cache for training. The first call makes a LoRA adapter, unless `lora` gave one to continue."""
         self._training(lambda hybrid: hybrid.train())
         return self
 
     def eval(self) -> Self:
-        """Take the cache back, to generate with the adapter as it now is. Whatever generates does this itself."""
+        """Allocate the KV cache again, to generate with the adapter as it now is. `generate` does this by itself."""
         self._thread.run(at_once(self._calls.eval))
         return self
 
@@ -139,7 +139,7 @@ class Engine:
         return self._thread.run(at_once(self._calls.report))
 
     def close(self) -> None:
-        """Waits for the calls that came before it."""
+        """Wait for the calls under way, then stop the ranks and free the model."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -175,7 +175,7 @@ class Engine:
         return self._prompts(prompts, SETTINGS)
 
     def _settings(self, given: dict[str, Any]) -> tuple[Sampling, dict[str, Any]]:
-        """A call's `sampling` keys, and its other settings."""
+        """Splits a call's keyword arguments into sampling parameters and request fields such as `tools`."""
         from launcher.runs.row_requests import SETTINGS
 
         keys = vars(self._sampling)
@@ -192,7 +192,7 @@ def _shut(calls: "Calls") -> None:
 
 
 def _listed(rows: Prompts) -> list[Any]:
-    """On the caller's thread, since its iterator may use the engine, or wait for a thread that does."""
+    """The prompts as a list, made on the caller's thread: an iterator may use the engine, or wait for it."""
     if hasattr(rows, "columns"):  # iterating over a data frame gives their names
         raise UserError("A table is not a list of prompts. Give its rows, as with to_dict('records'), or a column.")
     given = [rows] if isinstance(rows, str | dict) else list(rows)

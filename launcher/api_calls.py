@@ -1,4 +1,4 @@
-"""What the Python API's calls do, all of it on the engine's thread. Each yields for the steps that they share."""
+"""The work behind the Python API, on the engine's thread. A call yields when it needs a step, so calls share steps."""
 
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
@@ -28,7 +28,7 @@ class Calls:
         self.runtime.loop.step()
 
     def close(self) -> None:
-        """It also lets go of the weights, which whoever still holds this would keep in memory."""
+        """Also drops every attribute, so that a leftover reference to this object keeps no weights in memory."""
         try:
             self.runtime.close()
         finally:
@@ -63,7 +63,7 @@ class Calls:
         return Model(self.runtime, self._config)
 
     def _finish(self, rows: Iterable[Pending]) -> Steps[list[Row]]:
-        """It starts only as many rows as keep the request slots full, since each may hold a grammar's state."""
+        """Runs rows to their end. It starts only enough to fill the request slots, since each may hold a grammar."""
         self.eval()
         loop, most = self.runtime.loop, 2 * self._config.engine.max_seqs * self.runtime.mapping.dp_size
         left, running, done = enumerate(rows), dict[int, Pending](), dict[int, Row]()
@@ -85,7 +85,7 @@ class Calls:
 
 
 class Stream:
-    """One call for each piece, so that a reader who pauses holds up no training step."""
+    """A streamed generation. Each piece is a call of its own, so a reader who pauses holds up no training step."""
 
     def __init__(self, calls: Calls, prompt: Prompt, sampling: Sampling, shared: Mapping[str, Any]) -> None:
         self._calls, self._prompt, self._settings = calls, prompt, (sampling, shared)
@@ -93,7 +93,7 @@ class Stream:
         self._shown = 0
 
     def next_piece(self) -> Steps[str]:
-        """Empty at the end."""
+        """The next piece of text, or an empty one at the end."""
         self._calls.eval()
         if (generation := self._generation) is None:
             generation = self._generation = self._calls.requests(*self._settings).start_one(self._prompt)

@@ -1,4 +1,4 @@
-"""The program's entry: logging, the exit status, and which side of the pipeline this process is on."""
+"""The program's entry: logging, the exit status, and whether this process is rank 0 or only a worker."""
 
 # ruff: noqa: E402
 from launcher import preemption
@@ -48,7 +48,7 @@ def _submitted(config: Config) -> None:
 
 
 def _program(run: Callable[[RunTask], int], own_configs: Callable[[], list[Config]]) -> tuple[int, str | None]:
-    """Gives the exit status, and the error that it has shown."""
+    """Runs rank 0's tasks or another rank's worker. Returns the exit status, and the error that it has printed."""
     preemption.listen()  # again, since submitit puts in a handler of its own
     _set_up_output()
     lost: list[str] = []
@@ -90,7 +90,7 @@ def _program(run: Callable[[RunTask], int], own_configs: Callable[[], list[Confi
 
 
 def _conclude(status: int, message: str | None, lost: list[str], guard: Guard | None) -> tuple[int, str | None]:
-    """A lost rank is the cause of whatever came after it. It is told before the others exit, and Slurm reacts."""
+    """Prints the error before the other ranks exit and Slurm reacts. A lost rank outranks the errors that followed."""
     if guard is not None:
         for number in (signal.SIGTERM, signal.SIGINT):  # torchrun sends one when the first rank exits with an error
             signal.signal(number, signal.SIG_IGN)
@@ -130,7 +130,7 @@ def _run_worker(guard: Guard, own_configs: Callable[[], list[Config]]) -> int:
 
 
 def _compared(config: Config) -> dict[str, Any]:
-    """Only rank 0 writes files, and their names may hold the time."""
+    """The keys on which all ranks must agree. Only rank 0 writes files, and their names may hold the time."""
     return {key: value for key, value in flatten(asdict(config)).items() if key not in keys_of(Form.OUTPUT)}
 
 

@@ -20,7 +20,7 @@ _STUCK_S = 2
 
 
 def _unwind(number: int, _: object) -> None:
-    """So that the other ranks and any half-written file go too."""
+    """Exits by an exception, so that the other ranks are stopped and half-written files are removed."""
     sys.exit(128 + number)
 
 
@@ -41,7 +41,7 @@ def handling_signals() -> Iterator[None]:
 
 
 def _free_main_thread(signals: socket.socket) -> None:
-    """Python runs a handler only once the main thread is back from its wait for other ranks, however long that is."""
+    """Ends the run from this thread if the main one, which alone runs handlers, is stuck waiting for other ranks."""
 
     def ends_the_run(number: int) -> bool:  # a task that drains has its own handler
         return signal.getsignal(number) in (_unwind, signal.default_int_handler)
@@ -66,7 +66,7 @@ def on_signal(number: signal.Signals, action: Callable[[], None]) -> Iterator[No
 
 @contextmanager
 def held_interrupt() -> Iterator[Callable[[], bool]]:
-    """Gives a way to ask whether Ctrl-C was pressed. A second one does not wait to be asked for."""
+    """Defers Ctrl-C, and yields a function that says whether it was pressed. A second one interrupts at once."""
     pressed = False
 
     def press() -> None:
@@ -80,7 +80,7 @@ def held_interrupt() -> Iterator[Callable[[], bool]]:
 
 
 def requeue() -> int:
-    """After pre-emption. Gives the exit status."""
+    """After pre-emption, asks Slurm to run the job again. Returns the exit status."""
     if (job := slurm_job()) is None:
         log.warning("Stopped by a pre-emption signal. The same command carries on from here.")
         return os.EX_TEMPFAIL

@@ -18,7 +18,7 @@ class Preempted(Exception):
 
 
 def listen() -> None:
-    """Blocked, a warning waits to be asked for. Slurm sends it to every process, and our children inherit the block."""
+    """Blocks the signals, so that `requested` can poll for them. Slurm signals our children too, which inherit this."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _WARNINGS)
     for number in _WARNINGS:
         signal.signal(number, request)  # for a thread that was started before the block
@@ -46,7 +46,7 @@ def requested() -> bool:
 
 
 def check() -> None:
-    """Call wherever all that is finished is on disk."""
+    """Raises `Preempted` if a warning has come. Call it where all finished work is on disk."""
     global _requested
     if requested():
         _requested = False

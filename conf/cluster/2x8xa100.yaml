@@ -1,4 +1,4 @@
-# Two servers of 80 GB cards with NVLink, and 200 Gb/s InfiniBand between them.
+# Two servers of 80 GB GPUs with NVLink, and 200 Gb/s InfiniBand between them.
 nodes:
   - count: 2
     cards: [{model: a100, count: 8}]

@@ -1,4 +1,4 @@
-# Two cards of a server, joined by NVLink. Bandwidths are in GB/s, and latencies in microseconds.
+# Two GPUs of a server, joined by NVLink. Bandwidths are in GB/s, and latencies in microseconds.
 nodes:
   - cards: [{model: h100, count: 2}]
     memory: 480GiB

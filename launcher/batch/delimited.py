@@ -191,6 +191,6 @@ def _is_data(row: _Header, fitting: list[_Header], rows: list[_Header]) -> bool:
 
 
 def _bare(cells: list[str]) -> list[str]:
-    """A byte-order mark in front of a quote, where files were joined, keeps that from being read as one."""
+    """The cells as column names. After a byte-order mark, as in joined files, csv leaves a cell's quotes in place."""
     names = (cell[1:].strip('"') if cell.startswith("\ufeff") else cell for cell in cells)
     return [name for name in map(str.strip, names) if name]

@@ -28,7 +28,7 @@ class RunRecord(BaseModel):
 
 
 def journal_path(output: Path) -> Path:
-    """Beside the file itself, so that a link to it finds the same one."""
+    """The journal is beside the output's real path, so that a link to the output finds the same one."""
     return Path(f"{os.path.realpath(output)}.resume")
 
 
@@ -57,7 +57,7 @@ class Journal:
         raise UserError(f"{self.path} is not ggufrun's, or is damaged. Name another output, or pass overwrite=true.")
 
     def read_rows(self, first: int) -> dict[int, dict[str, Any]]:
-        """Those from the index `first` on. One that was written only in part is left out, and so is run again."""
+        """The waiting rows from the index `first` on. A half-written one is left out, and so is run again."""
         rows = {}
         with self.path.open("rb") as file:
             for line in file:
@@ -68,7 +68,7 @@ class Journal:
         return rows
 
     def discard(self) -> None:
-        """Unless it is some other file of that name."""
+        """Deletes the journal, unless the file of that name is not one of ours."""
         with suppress(UserError, OSError):
             if self.read_record() is not None:
                 self.path.unlink()

@@ -39,7 +39,7 @@ class Output:
             self._write_ready()
 
     def status(self) -> int:
-        """For the program to exit with, once every row is written."""
+        """The exit status, once every row is written: 1 if any failed."""
         self.check(read_back=True)
         if self._failed > _ERRORS_SHOWN:
             log.error("%d more rows failed. Each has its error in the output.", self._failed - _ERRORS_SHOWN)

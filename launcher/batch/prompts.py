@@ -30,6 +30,8 @@ class _Row(BaseModel):
 
 @dataclass(frozen=True)
 class Prompt:
+    """One input row. It has one of `text`, `messages`, `ids` and `url`, or else an `error`."""
+
     id: Any
     text: str | None = None
     templated: bool | None = None  # whether `text` is a user's turn; None for a row's own raw prompt
@@ -71,7 +73,7 @@ class Prompt:
         return self.ids or [] if self.text is None else tokenizer.encode(self.text, context=context)
 
     def conversation(self, tokenizer: "Tokenizer") -> list[dict[str, Any]] | None:
-        """What goes through the chat template, unless it is raw text or tokens."""
+        """The messages for the chat template, or None for raw text and token ids."""
         if self.text is not None and self.templated and tokenizer.has_chat_template:
             return [{"role": "user", "content": self.text}]
         return self.messages

@@ -95,7 +95,7 @@ class Reader:
                 raise UserError(f"input={self._path} is {what}.")
 
     def _check_columns(self) -> None:
-        """One row that has them is enough. Any other has a fault of its own."""
+        """Refuses a file in which no row has the needed columns. A single row without them fails by itself, later."""
         found: dict[str, None] = {}
         unreadable = None
         for row in self:
@@ -160,7 +160,7 @@ class Reader:
 
 
 def _is_by_column(row: dict[str, object]) -> bool:
-    """Each value is a column: cells by row number, or a list. A single row's lists hold messages or ids."""
+    """Whether it is a whole table stored by column, as pandas writes one. A real row's lists hold messages or ids."""
     numbered = [cells for cells in row.values() if isinstance(cells, dict) and "".join(cells).isdigit()]
     lists = [cells for cells in row.values() if isinstance(cells, list) and cells]
     has_texts = any(isinstance(cells[0], str | list) for cells in lists)

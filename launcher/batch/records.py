@@ -29,7 +29,7 @@ class Cells(dict[str, str]):
     """A row of a CSV or TSV file, in which numbers and lists are text too."""
 
     def typed(self, text_fields: Collection[str], json_fields: Collection[str]) -> dict[str, Any]:
-        """As a JSON row would have these fields: under their own spelling, and null where the cell is empty."""
+        """The row as JSON would have it: these fields are renamed to our spelling and parsed, and null if empty."""
         keys = tuple(self)
         fields = {column(name, keys): name for name in (*text_fields, *json_fields)}
         row: dict[str, Any] = {}
@@ -42,7 +42,7 @@ class Cells(dict[str, str]):
 
 
 def with_own_fields(row: dict[str, Any], names: Collection[str], json_fields: Collection[str]) -> dict[str, Any]:
-    """A row of JSON or Parquet that came from a spreadsheet: `Prompt` for want of any of `names`, and lists as text."""
+    """Mends a JSON or Parquet row from a spreadsheet: reads `Prompt` as `prompt`, and parses lists stored as text."""
     spelt = {column(name, tuple(row)): name for name in names} if row.keys().isdisjoint(names) else {}
     row = {spelt.get(key, key): value for key, value in row.items()}
     return row | {name: _value(name, row[name]) for name in json_fields if isinstance(row.get(name), str)}
@@ -96,7 +96,7 @@ class Columns:
 
 
 def folded(name: str) -> str:
-    """Without what people do not see as a difference between two names of a column."""
+    """A column's name without differences of case, spacing, underscores or Unicode form."""
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
 

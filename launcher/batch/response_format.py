@@ -27,7 +27,7 @@ def response_format(given: Any) -> Any:
 
 
 def with_format_read(sampling: Sampling) -> Sampling:
-    """`sampling.response_format` may also be JSON text or name a file. A row's own never names one."""
+    """Loads `sampling.response_format`, which may be JSON text or name a file. A row's own never names one."""
     given = os.fspath(value) if isinstance(value := sampling.response_format, os.PathLike) else value
     if isinstance(given, str) and given not in _TYPES:
         is_json = given.lstrip().startswith("{")

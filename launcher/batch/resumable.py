@@ -68,7 +68,7 @@ class Resumable(Output):
         )
 
     def _is_requeued(self) -> bool:
-        """Slurm repeats the command as it was typed, and its overwrite=true was meant for the first time only."""
+        """Whether Slurm has restarted the job that wrote the journal. Its overwrite=true was for the first run only."""
         if os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
             with suppress(UserError):
                 earlier = self._journal.read_record()
@@ -135,7 +135,7 @@ class Resumable(Output):
 
 
 def _is_torn(line: bytes) -> bool:
-    """A full disk or a kill leaves the start of a row. A power cut can leave zeros in place of some of it."""
+    """Whether it is a half-written row: cut by a full disk or a kill, or partly zeros after a power cut."""
     return (b"\0" in line or not line.endswith(b"\n")) and _ROW_START.startswith(line[: len(_ROW_START)].rstrip(b"\0"))
 
 

@@ -127,7 +127,7 @@ class RowParser:
 
 
 def _is_result(key: str, value: Any) -> bool:
-    """An output row may come back as input."""
+    """Whether a field is a result rather than a setting, in an output row that is given as input."""
     return key in ("logprobs", "top_logprobs") and isinstance(value, list)
 
 

@@ -51,7 +51,7 @@ class Gguf:
 
 
 def open_baseline(config: Config, spec: str, family: Family) -> Baseline:
-    """Found and checked against the model's `family`, but not yet loaded."""
+    """Finds the baseline and checks its vocabulary against that of the model's `family`. It is not loaded yet."""
     baseline: Baseline
     try:
         if (folder := _original(spec)) is None:
@@ -77,7 +77,7 @@ def _spellings(header: Header) -> Sequence[str | None]:
 
 
 def _original(spec: str) -> Path | None:
-    """A folder or a repository that has safetensors, unless a file or a :QUANT in it is named."""
+    """The safetensors folder that `spec` means, or None for a GGUF, as where it names a file or a :QUANT."""
     if spec.startswith("hf:"):
         name = HubName.parse(spec)
         names = [] if name.tag or name.path else hub.offer_for(name).names

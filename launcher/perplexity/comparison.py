@@ -71,7 +71,7 @@ class Comparison:
 
 
 def standard_error(values: np.ndarray) -> float:
-    """Of their mean, as if they were independent."""
+    """The standard error of their mean, as if they were independent."""
     return float(values.std() / math.sqrt(max(1, len(values) - 1)))
 
 

@@ -17,7 +17,7 @@ _SHORTEST = 3  # tokens of a window that scores one
 
 
 def read_text(path: Path) -> str:
-    """With LF line ends, and without the last one, which llama.cpp drops too."""
+    """The file's text with LF line ends, and without the last one, which llama.cpp drops too."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             text = file.read(MAX_CHARACTERS + 1)
@@ -32,7 +32,7 @@ def read_text(path: Path) -> str:
 
 @dataclass(frozen=True)
 class Windows:
-    """They do not overlap, and what is left over at the end is dropped. The first half of each is only context."""
+    """A text's tokens in windows that do not overlap; the rest is dropped. The first half of each is only context."""
 
     tokens: np.ndarray  # [windows, length]
 
@@ -71,5 +71,5 @@ class Windows:
         return len(self) * (self.length - self.first)
 
     def number(self, window: int, index: int) -> int:
-        """Of a window's token, among all that are scored."""
+        """The number of a window's token among all that are scored."""
         return window * (self.length - self.first) + index - self.first

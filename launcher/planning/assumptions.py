@@ -35,7 +35,7 @@ def assumptions(cluster: Cluster, plan: Plan, process: int, draft: int, training
     )
     yield f"rank 0 takes {costs.A_STEP * 1e3:g} ms a step, and {costs.A_SEQUENCE * 1e6:g} µs for each of its sequences"
     if draft:
-        yield f"the draft model takes {size(draft)} on rank 0's device, with its cache; speeds leave out what it gains"
+        yield f"the draft model takes {size(draft)} on rank 0's device, with its KV cache; speeds leave out its gain"
     if training is not None:
         most = max(footprint.budget.training for footprint in plan.footprints)
         yield f"a training pass has {training.tokens} tokens, and takes up to {size(most)} in place of a step"

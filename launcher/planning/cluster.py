@@ -25,7 +25,7 @@ def cluster_for(config: Config) -> Cluster:
 
 
 def _document(given: object) -> object:
-    """GPUs are spelt out as a file would have them. The rest is for `read_document` as it is."""
+    """Expands a shorthand such as 4x3090 into a cluster document. Anything else is returned as it is."""
     if not isinstance(given, str | int):
         return given
     text, presets = str(given), presets_of("cluster")

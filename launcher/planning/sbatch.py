@@ -12,7 +12,7 @@ TIME = "4:00:00"  # a job that needs longer requeues itself, and carries on
 
 
 def options_for(cluster: Cluster, seats: Sequence[Seat]) -> list[str]:
-    """For sbatch and srun alike. They hold for every node, so where nodes differ they ask what the least has."""
+    """Options for sbatch or srun. They hold for every node, so where nodes differ they suit the smallest."""
     nodes = [list(own) for _, own in groupby(seats, lambda seat: seat.node)]
     installed = [node.memory for node in cluster.nodes for _ in range(node.count)]
     # A run keeps a margin in what it is given, and Slurm offers less than is installed.

@@ -15,7 +15,9 @@ _FITS = {"gpu": "in GPU", "ram": "in RAM", "disk": "from disk"}
 def show_ranks(plan: Plan) -> None:
     tokens = plan.footprints[0].job.cache_tokens.wanted
     columns = "rank", "node", "device", "layers", "weights", "on device", "step", "cache", "headroom", "peak RAM"
-    title = f"Memory, with up to {tokens} tokens of cache; more comes out of headroom. Step and peak RAM are estimates."
+    title = (
+        f"Memory, with up to {tokens} tokens of KV cache; more comes out of headroom. Step and peak RAM are estimates."
+    )
     table = _table(title, *columns)
     for rank, (seat, footprint) in enumerate(zip(plan.seats, plan.footprints, strict=True)):
         layers, cache = footprint.stage.layers, footprint.wanted_cache_bytes

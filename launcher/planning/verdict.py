@@ -22,7 +22,7 @@ def fits_in(footprints: Sequence[Footprint]) -> str:
 
 @dataclass(frozen=True)
 class Verdict:
-    """Of a plan that would run."""
+    """The context and KV cache that a plan would run with."""
 
     plan: Plan
     limits: Limits
@@ -31,7 +31,7 @@ class Verdict:
 
     @classmethod
     def of(cls, plan: Plan, limits: Limits, model_context: int) -> Self:
-        """Or the refusal that a run would give."""
+        """Raises the `UserError` that a run would, if the plan does not fit."""
         if problem := plan.problem():
             raise UserError(problem)
         most_pages = min(footprint.pages_in(footprint.cache_bytes) for footprint in plan.footprints)
@@ -39,7 +39,7 @@ class Verdict:
         return cls(plan, limits, context, pages if limits.cache_tokens else most_pages)
 
     def sequences(self, tokens: int) -> int:
-        """Of that length, over all replicas. Windows and recurrent state are allocated for engine.max_seqs at most."""
+        """How many of that length fit, over all replicas. Windows and recurrent state hold engine.max_seqs at most."""
         fixed = (each.sequences_of(tokens) for each in self.plan.footprints if len(each.stage.state_groups) > 1)
         return self.plan.mapping.dp_size * min([self.pages // pages_for(tokens), *fixed])
 

@@ -40,7 +40,7 @@ class Answer:
 
     @property
     def usage(self) -> Usage:
-        """Of what has been read."""
+        """The token counts of what `read` has returned so far."""
         firsts = self.generations[:: self._n]
         return Usage(
             prompt=sum(len(first.prompt_ids) for first in firsts),
@@ -51,6 +51,8 @@ class Answer:
 
 
 class Choice:
+    """One generation of a request, as in OpenAI's `choices`. It keeps track of how much has been read."""
+
     def __init__(self, generation: Generation, tokenizer: Tokenizer, logprobs: bool, offset: int = 0) -> None:
         self.generation, self._tokenizer, self._logprobs = generation, tokenizer, logprobs
         self.tokens = self.reasoning_tokens = 0
@@ -80,7 +82,7 @@ class Choice:
         raise NotImplementedError
 
     def _scored(self, new: range) -> list[Token]:
-        """A token waits with its text, or it could give away part of a stop string."""
+        """The tokens to report. One is held back with its text, or it could give away part of a stop string."""
         generation, held = self.generation, self._held
         for at in new:
             piece, start = self._tokenizer.piece(token := generation.token_ids[at]), self._decoded
@@ -99,7 +101,7 @@ class Choice:
 
 
 class ChatChoice(Choice):
-    """The `Arguments` of a free-text tool are its text, and not JSON."""
+    """A chat's answer, parsed into reasoning, content and tool calls. A free-text tool's `Arguments` are not JSON."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ _LONGEST_START = 64
 
 
 def tool(name: str, description: str | None, syntax: str | None, grammar: str | None) -> dict[str, Any]:
-    """A regex is enforced. A grammar in Lark is only shown to the model, since a schema cannot hold one."""
+    """Such a tool as a function. A regex is enforced; a Lark grammar is only shown, since a schema cannot hold one."""
     text, function = {"type": "string"}, dict[str, Any](name=name, description=description or "")
     if grammar and syntax == "regex":
         text["pattern"], function["strict"] = f"^(?:{grammar})$", True

@@ -16,7 +16,7 @@ MOST_TOKENS = 1 << 21  # in one request. A reranker's query is repeated for each
 
 
 class Pooler:
-    """Mistakes are a `BadField`, `TooLong` or other `UserError`."""
+    """Checks and tokenizes inputs. A user's mistake raises `BadField`, `TooLong` or another `UserError`."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._tokenizer, self._family = runtime, runtime.tokenizer, runtime.family

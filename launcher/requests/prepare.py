@@ -41,7 +41,7 @@ def checked_ids(tokens: list[int], vocabulary: int, field: str) -> list[int]:
 
 
 class Preparer:
-    """Mistakes are a `BadField`, `TooLong` or other `UserError`."""
+    """Checks and tokenizes requests. A user's mistake raises `BadField`, `TooLong` or another `UserError`."""
 
     def __init__(self, runtime: Runtime, defaults: Sampling) -> None:
         self._runtime, self._tokenizer, self._defaults = runtime, runtime.tokenizer, defaults
@@ -56,7 +56,7 @@ class Preparer:
         return self._raw(request, request.prompt, sampling)
 
     def answer(self, prepared: Prepared, adapter: Adapter, first_index: int = 0, iteration: int = 0) -> Answer:
-        """Its generations are for the caller to run. `first_index` is the first prompt's place in a batch."""
+        """Compiles the grammar and makes the generations, for the caller to run. `first_index` is a row's number."""
         request, sampling, seed = prepared.request, prepared.sampling, prepared.sampling.pick_seed()
         compiled = None if prepared.grammar is None else self._runtime.grammars.lark(prepared.grammar)
         score_prompt = isinstance(request.prompt, RawPrompts) and request.prompt.echo and request.logprobs is not None

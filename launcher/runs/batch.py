@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class Rows:
+    """A task's input rows, from `prompt=` or its shard of `input=`, and the output that they go to."""
+
     def __init__(self, config: Config, may_resume: bool = False, settings: Collection[str] = ()) -> None:
         """`settings` are the fields that the task lets a row set."""
         if config.prompt is None and config.input is None:
@@ -37,7 +39,7 @@ class Rows:
 
     @property
     def count(self) -> int | None:
-        """Of this shard's rows, where it is known."""
+        """How many rows this shard has, or None for a pipe or a single prompt."""
         if self.reader is None or self.reader.count is None:
             return None
         return len(range(self._shard.first, self.reader.count, self._shard.stride))
@@ -51,7 +53,7 @@ class Rows:
         return self.reader is not None and self.reader.would_wait()
 
     def write(self, rows: Iterable[dict[str, Any]]) -> int:
-        """From the first row on. Gives the exit status."""
+        """Writes all rows to a fresh output. Returns the exit status."""
         if self.reader is None:
             rows = list(rows)
             if "error" in rows[0]:

@@ -22,14 +22,14 @@ _LOOK_S = 0.2  # not every way to interrupt a thread ends its wait for a lock
 
 
 def own_thread_count() -> int:
-    """The first time that a thread asks, torch gives it the count that any thread set last. It then keeps its own."""
+    """Pins this thread's count of torch threads. Until a thread first asks, it follows the last one that any set."""
     import torch  # late, as `import ggufrun` loads no numerical library
 
     return torch.get_num_threads()
 
 
 def _binding(on_gpu: bool) -> Callable[[], None]:
-    """Gives another thread this one's thread count and GPU, which torch keeps for each."""
+    """A function that gives its caller this thread's GPU and count of torch threads, which are thread-local."""
     import torch
 
     threads, gpu = own_thread_count(), torch.cuda.current_device() if on_gpu else None
@@ -87,7 +87,7 @@ class EngineThread:
         return await asyncio.wrap_future(self.submit(steps))
 
     def stop(self, last: Callable[[], object]) -> None:
-        """Once the calls so far have ended. `last` runs even if the wait for it is interrupted."""
+        """Waits for the calls so far, runs `last` and ends the thread. `last` runs even if this wait is interrupted."""
 
         def end() -> None:
             self._step = None
@@ -149,7 +149,7 @@ def at_once(action: Callable[[], T]) -> Steps[T]:
 
 
 def _advance(call: _Call, error: BaseException | None = None) -> bool:
-    """Whether it needs another step."""
+    """Resumes a call, or throws `error` into it. Returns whether it needs another step."""
     try:
         if call.future.cancelled():
             call.steps.close()

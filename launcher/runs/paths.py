@@ -46,17 +46,17 @@ class Paths:
             _check("sbatch", self.sbatch, self._overwrite)
 
     def check_output(self) -> None:
-        """To be called again before it is written, since a load can take hours."""
+        """Checks that the output may be written. Call it again just before writing, since a load can take hours."""
         assert self.output is not None
         _check("output", self.output, self._overwrite or self.resumable)
 
     def using(self, key: str) -> AbstractContextManager[None]:
-        """Blames the system's errors on the file that `key` names."""
+        """Turns an `OSError` into a `UserError` that names `key` and its file."""
         return _using(key, getattr(self, key) or "/dev/stdout")
 
     @contextmanager
     def open_output(self) -> Iterator[Output]:
-        """Empty, and this job's alone."""
+        """Opens the output, emptied and locked against other runs. Without `output=` it is standard output."""
         with self.using("output"):
             if self.output is None:
                 yield Output(sys.stdout)
@@ -75,7 +75,7 @@ class Paths:
 
     @contextmanager
     def claim_output(self) -> Iterator[TextIO]:
-        """As it is, open for appending, and locked until this process lets go of it or dies."""
+        """Opens the output for appending, as it is. It is locked until the block ends or the process dies."""
         path = self.output
         assert path is not None
         with self.using("output"):
@@ -107,7 +107,7 @@ class Paths:
 
 
 def _is_lasting(path: Path) -> bool:
-    """A plain file, or the place for one. A name such as /dev/stdout means another file in each run."""
+    """Whether a later run finds the same regular file under this name. Not so for /dev/stdout or a pipe."""
     with _using("output", path):
         folder = os.path.realpath(path.parent)
         return (path.is_file() or not path.exists()) and folder != "/dev" and not folder.startswith("/proc/")
@@ -126,7 +126,7 @@ def _check(key: str, path: Path, may_replace: bool) -> None:
 
 
 def _is_report(path: Path) -> bool:
-    """An earlier run's figures and trace are all that a run replaces without being told to."""
+    """Whether it is an earlier run's report. Those and traces are the only files replaced without overwrite=true."""
     with suppress(OSError, ValueError, TypeError, RecursionError):
         if path.is_file() and path.stat().st_size < _LARGEST_REPORT:
             fields = set(json.loads(path.read_bytes()))

@@ -21,7 +21,7 @@ class Pending:
 
     @cached_property
     def row(self) -> Row:
-        """Once it is finished."""
+        """The output row. Read it only once `finished` is true."""
         return self._make_row()
 
 

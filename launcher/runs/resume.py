@@ -30,7 +30,7 @@ Starter = Callable[[Runtime, int], Callable[[Prompt], Pending]]
 
 
 def run_rows(config: Config, rows: Rows, starter: Starter) -> int:
-    """Gives the exit status."""
+    """Runs the rows that the output lacks. Returns the exit status."""
     seed = config.sampling.pick_seed()
     paths, reader, prompts = rows.paths, rows.reader, rows.prompts()
     if not paths.resumable:
@@ -73,7 +73,7 @@ def _fill(output: Resumable, rows: Rows, loop: Loop, started: Iterable[tuple[int
 
 
 def _settings(config: Config, input_digest: str | None) -> dict[str, Any]:
-    """What decides the rows. The mapping, the kernels and the limits decide only their rounding, and may change."""
+    """The settings that a resumed run must share. The mapping, kernels and limits affect only rounding."""
     settings = {
         "task": config.task,
         "input": input_digest,

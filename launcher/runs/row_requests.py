@@ -51,7 +51,7 @@ class RowRequests:
     """Starts the rows of one run, or of one call to the Python API."""
 
     def __init__(self, model: Model, sampling: Sampling, shared: Mapping[str, Any] = {}, iteration: int = 0) -> None:
-        """`shared` are settings of every row, and `sampling.response_format` has been read. Their faults raise here."""
+        """`shared` are request fields for every row, checked here. `sampling` has been through `with_format_read`."""
         self._model, self._runtime, self._iteration = model, model.runtime, iteration
         self._sampling = vars(replace(sampling, seed=sampling.pick_seed()))
         self._shared = _overlaid({"response_format": sampling.response_format}, shared)
@@ -65,7 +65,7 @@ class RowRequests:
             raise UserError(str(error)) from None
 
     def start(self, prompt: Prompt) -> Pending:
-        """A row that cannot be run is finished at once, with its error."""
+        """Makes the row's sequences. A row that fails here comes back already finished, and only carries its error."""
         ids, error, preparer = prompt.ids or [], prompt.error, self._model.preparer
         try:
             if error is None:
@@ -85,7 +85,7 @@ class RowRequests:
         return Pending([failed], partial(prompt.output, failed.row()))
 
     def start_one(self, prompt: Prompt) -> Generation:
-        """For a stream."""
+        """The row's one generation, for streaming. A bad row raises."""
         first, *others = self.start(prompt).sequences
         if not isinstance(first, Generation):
             raise UserError(first.error)
@@ -126,7 +126,7 @@ class RowRequests:
         return body, replace(request, prompt=replace(request.prompt, prompts=[raw]))
 
     def _adapter(self, name: str | None) -> tuple[str, Adapter]:
-        """Files name models of their own, which matters only where there are adapters to choose between."""
+        """The adapter that a row's `model` names. Batch files name any model, so it is checked only among several."""
         adapters, default = self._model.adapters, self._runtime.adapter
         if name is not None and (name in adapters or len(self._runtime.adapters) > 1):
             return name, adapters[self._model.chosen(name)]
@@ -134,14 +134,14 @@ class RowRequests:
 
 
 def _overlaid(shared: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """A row's own way to bind the answer replaces the shared one, whichever fields they use."""
+    """A row's fields over the shared ones. Its own structured output replaces the shared one, in whichever field."""
     given = {key: value for key, value in own.items() if value is not None}
     replaced = _FORMAT_FIELDS if given.keys() & _FORMAT_FIELDS else ()
     return {key: value for key, value in shared.items() if key not in replaced} | given
 
 
 def _own_body(settings: Mapping[str, Any], is_chat: bool) -> Chat | Completion:
-    """With a stand-in for the prompt, since a row's may have roles and sizes that the server refuses."""
+    """A request body of a row's settings. Its prompt is a dummy, since the server refuses some that rows may have."""
     fields = {key: _as_in_a_request(key, value) for key, value in settings.items() if value is not None}
     # Chat and text completions spell these two differently, and a row may use either spelling.
     if "max_completion_tokens" in fields:
@@ -188,7 +188,7 @@ def _row(prompt: Prompt, body: Generating, answer: Answer, model: str) -> Row:
 
 
 def _choice(generation: Generation, written: Row, number: int) -> Row:
-    """`written` is the choice as the server would send it."""
+    """One answer's fields in an output row. `written` is that choice as the server would send it."""
     results = {key: value for key, value in generation.row().items() if key not in ("id", "prompt_ids")}
     results |= {key: written[key] for key in ("text", "finish_reason") if key in written}
     results |= {key: value for key, value in written.get("message", {}).items() if key not in ("role", "refusal")}

@@ -30,7 +30,7 @@ def running(config: Config, paths: Paths) -> Iterator[Runtime]:
 
 
 def has_bottleneck(report: dict[str, Any], traced: bool) -> bool:
-    """The times of a short run are mostly those of warming up, and an idle one has waited for its user."""
+    """Whether the ranks' times are worth showing. A short run mostly warmed up, and an idle one waited for its user."""
     ranks = report["ranks"]
     if len(ranks) < 2 or not (computed_s := max(rank["compute_s"] for rank in ranks)):
         return False

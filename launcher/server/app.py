@@ -36,7 +36,7 @@ B = TypeVar("B", bound=Body)
 
 
 class Routes:
-    """They are up while the model loads: then /health says so, and other requests wait."""
+    """The HTTP app. It is up while the model loads: then /health says so, and other requests wait."""
 
     def __init__(self, engine: EngineClient, metrics: Metrics, api_key: str | None, cors: Sequence[str] = ()) -> None:
         self._engine, self._metrics, self._api_key, self._cors = engine, metrics, api_key, cors

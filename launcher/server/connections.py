@@ -14,7 +14,7 @@ _OTHER_FILES = 256  # those batches, the model, the other ranks and our child pr
 
 
 def most_connections() -> int:
-    """Raises the process's limit on open files first, as far as it may."""
+    """How many connections may be open. It first raises the process's limit on open files, as far as it may."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _WANTED_FILES)), hard))

@@ -40,6 +40,8 @@ class OpenRequest:
 
 
 class EngineClient:
+    """The server's queue of requests: it admits them, hands them to the engine, and wakes their handlers."""
+
     def __init__(self, metrics: Metrics) -> None:
         self.capacity = 0  # sequences, running and waiting
         self._metrics = metrics
@@ -79,7 +81,7 @@ class EngineClient:
         self._refusal = self._refusal or "The server is shutting down."
 
     def close(self, message: str) -> None:
-        """Fail what is not done."""
+        """Refuses new requests, and fails the unfinished ones with a 503."""
         self._refusal = self._refusal or message
         unfinished = [request for request in list(self._open) if not request.done]
         for request in unfinished:
@@ -93,7 +95,7 @@ class EngineClient:
         return self._refusal is not None and all(request.done for request in list(self._open))
 
     def turn(self, loop: Loop) -> None:
-        """Take in what has come, or wait a little for something, and make one step."""
+        """Applies the queued additions and removals, waiting briefly for one if idle, and runs one step."""
         with suppress(Empty):
             action, request = self._inbox.get(block=not loop.busy, timeout=_TICK_S)
             action(loop, request)

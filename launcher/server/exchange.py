@@ -102,7 +102,7 @@ class Pool(Exchange[Pooled]):
 
 
 async def _finished(opened: OpenRequest) -> None:
-    """For a request that is not streamed."""
+    """Waits for a request that is not streamed, and raises its error."""
     await opened.changed.wait()
     if opened.error is not None:
         raise opened.error

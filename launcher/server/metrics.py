@@ -40,10 +40,12 @@ class _Engine(Collector):
 
     def collect(self) -> Iterator[Metric]:
         counts = self._loop.counts()
-        yield GaugeMetricFamily("ggufrun_cache_pages", "Pages of the cache", counts.pages)
+        yield GaugeMetricFamily("ggufrun_cache_pages", "Pages of the KV cache", counts.pages)
         yield GaugeMetricFamily("ggufrun_cache_pages_used", "Pages that running sequences hold", counts.pages_used)
         yield GaugeMetricFamily("ggufrun_running_sequences", "Sequences in the batch", counts.running)
-        yield GaugeMetricFamily("ggufrun_waiting_sequences", "Sequences that wait for room", counts.waiting)
-        yield CounterMetricFamily("ggufrun_cached_tokens", "Prompt tokens found in the cache", counts.cached_tokens)
-        yield CounterMetricFamily("ggufrun_drafted_tokens", "Tokens guessed by speculation", counts.drafted)
-        yield CounterMetricFamily("ggufrun_accepted_tokens", "Guessed tokens that were right", counts.accepted)
+        yield GaugeMetricFamily("ggufrun_waiting_sequences", "Sequences that wait to be scheduled", counts.waiting)
+        yield CounterMetricFamily(
+            "ggufrun_cached_tokens", "Prompt tokens found in the prefix cache", counts.cached_tokens
+        )
+        yield CounterMetricFamily("ggufrun_drafted_tokens", "Draft tokens of speculative decoding", counts.drafted)
+        yield CounterMetricFamily("ggufrun_accepted_tokens", "Draft tokens that were accepted", counts.accepted)

@@ -40,7 +40,7 @@ class Model:
         return {"id": name, **own, "created": self._created, "max_model_len": context}
 
     def chosen(self, name: str | None) -> str:
-        """Many clients send a name of their own. That is harmless unless it may be a mistyped adapter's."""
+        """The model or adapter that answers. Clients send any name, so it is checked only where there are adapters."""
         if name is not None and name in self.adapters:
             return name
         if len(self.adapters) > 1:

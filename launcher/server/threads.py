@@ -11,6 +11,8 @@ _LARGE_BODY_BYTES = 256 << 10
 
 
 class Lane:
+    """A thread pool that the event loop can await."""
+
     def __init__(self, name: str, threads: int) -> None:
         self._pool = ThreadPoolExecutor(threads, name)
 

@@ -19,14 +19,14 @@ class Sampling:
     min_p: float = key(0.0, "drop tokens less likely than this share of the best", ge=0, le=1)
     seed: int | None = key(None, "null takes a new one for each run")
     stop: list[str] = key([], "stop strings: texts that end a generation", Form.TEXTS)
-    ignore_eos: bool = key(False, "carry on past an end token")
+    ignore_eos: bool = key(False, "carry on past an end (EOS) token")
     presence_penalty: float = key(0.0, "taken from the logit of each token already generated", ge=-2, le=2)
     frequency_penalty: float = key(0.0, "the same, for each time that it was generated", ge=-2, le=2)
     repetition_penalty: float = key(1.0, "shrinks the logits of tokens in the prompt or the answer", ge=0.01, le=100)
     logit_bias: dict[int, float] = key({}, "added to the logits of token ids, from -100 to 100")
     min_tokens: int = key(0, "new tokens before an end token or a stop string can end a generation", ge=0)
     stop_token_ids: list[int] = key([], "token ids that end a generation, as an end token does")
-    response_format: Any = key(None, "for every answer: json_object, a JSON schema, or a file that holds one")
+    response_format: Any = key(None, "structured output: json_object, a JSON schema, or a file that holds one")
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -41,27 +41,29 @@ class Sampling:
                 raise UserError(f"sampling.logit_bias gives token {token} a bias of {bias}. Use -100 to 100.")
 
     def pick_seed(self) -> int:
-        """The user's, or else a new one for each call."""
+        """The user's seed, or else a new one for each call."""
         return secrets.randbits(63) if self.seed is None else self.seed
 
 
 @dataclass(frozen=True)
 class Limits:
-    max_batch_tokens: int | None = key(None, "tokens a step; null is 2048 on GPUs and 512 on CPUs", ge=1)
-    max_seqs: int = key(32, "sequences at once", ge=1, le=4096)
-    context: int | None = key(None, "tokens a sequence; null is the model's, if the cache holds it", ge=2, le=1 << 30)
-    cache_tokens: int | None = key(None, "size of the cache; null is max_seqs x context, if memory allows", ge=2)
-    cache_type: str = one_of("auto", "int8", description="auto follows dtype; int8 holds nearly twice the tokens")
-    prefix_cache: bool = key(True, "do not compute again what an earlier prompt began with")
+    max_batch_tokens: int | None = key(
+        None, "tokens a step, for chunked prefill; null is 2048 on GPUs and 512 on CPUs", ge=1
+    )
+    max_seqs: int = key(32, "sequences at once, in continuous batching", ge=1, le=4096)
+    context: int | None = key(None, "context length; null is the model's, if it fits", ge=2, le=1 << 30)
+    cache_tokens: int | None = key(None, "size of the KV cache; null is max_seqs x context, if memory allows", ge=2)
+    cache_type: str = one_of("auto", "int8", description="KV cache: auto follows dtype; int8 nearly halves it")
+    prefix_cache: bool = key(True, "prefix caching: reuse the KV cache of what an earlier prompt began with")
     draft: str | None = key(
         None, "speculative decoding: ngram, mtp, or a draft model of the same vocabulary", Form.PATH, min_length=1
     )
-    draft_tokens: int = key(15, "the most tokens that a sequence drafts for a step", ge=1, le=63)
+    draft_tokens: int = key(15, "the most draft tokens for a sequence in a step", ge=1, le=63)
 
     def batch_tokens(self, on_cpu: bool) -> int:
         return self.max_batch_tokens or (512 if on_cpu else 2048)
 
     @property
     def decode_rows(self) -> int:
-        """The most tokens in a step that reads no prompt. Drafts take the rows that sequences leave free."""
+        """The most tokens in a decode step. Draft tokens take the rows that sequences leave free."""
         return max(self.max_seqs, self.draft_tokens + 1 if self.draft else 0)

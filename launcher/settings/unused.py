@@ -79,7 +79,7 @@ _OUTWEIGHED: tuple[tuple[tuple[str, ...], Callable[[Config], bool], str], ...] =
 
 
 def set_keys(config: Config) -> list[str]:
-    """Those that are not at their default. A saved config spells out every key."""
+    """The keys that differ from their defaults. Being given is no sign, since a saved config spells out every key."""
     defaults = replace(Config(), sampling=default_sampling(config.task))
     pairs = zip(leaves(config), leaves(defaults), strict=True)
     return [key for (key, value, _), (_, default, _) in pairs if value != default]

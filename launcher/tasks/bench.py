@@ -38,7 +38,7 @@ def run(config: Config) -> int:
 
 
 def for_timing(config: Config) -> Config:
-    """The prompts repeat, and it is steps that are timed."""
+    """Turns off prefix caching, since the prompts repeat, and speculative decoding, since plain steps are timed."""
     return replace(config, task="bench", engine=replace(config.engine, prefix_cache=False, draft=None))
 
 

@@ -131,7 +131,7 @@ class _Chat:
         return content
 
     def _show(self, events: list[Event], last: bool) -> str:
-        """Gives the content among them."""
+        """Prints the events, and returns their content."""
         content = "".join(event.text for event in events if isinstance(event, Content))
         if reasoning := "".join(event.text for event in events if isinstance(event, Reasoning)):
             self.note(reasoning, end="")

@@ -26,7 +26,7 @@ def run(config: Config) -> int:
 
 
 def _base(spec: str) -> tuple[Path, str | None]:
-    """Safetensors if there are any, since they have not been rounded yet."""
+    """The model to merge an adapter into: safetensors if there are any, since they have not been quantized yet."""
     try:
         return locate_safetensors(spec)
     except UserError:

@@ -108,7 +108,7 @@ def _command(config: Config, plan: Plan, slurm_options: list[str]) -> str:
 
 
 def _planned_task(config: Config) -> tuple[str, list[str]]:
-    """The first that uses all of the run's keys, or else the default. Also the keys that it would refuse."""
+    """The task to plan for, and the given keys that it would refuse: the first that uses them all, or the default."""
     unused = {task: [key for key in unused_keys(config, task) if key not in _ONLY_FOR_PLANNING] for task in _PLANNED}
     task = next((task for task, keys in unused.items() if not keys), Config.task)
     return task, unused[task]

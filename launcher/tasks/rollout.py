@@ -58,7 +58,7 @@ class _Rollouts:
     reward: Callable[[Row, str], Any]
 
     def check(self, rows: list[Row]) -> None:
-        """Now, rather than hours into the run."""
+        """Refuses a bad row now, rather than hours into the run."""
         longest = self.hybrid.settings.max_length
         for number, sequence in enumerate(self.hybrid.runtime.generations(_prompts(rows), self.sampling), 1):
             if sequence.error is not None:

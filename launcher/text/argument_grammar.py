@@ -161,7 +161,7 @@ class ArgumentGrammar:
                 return self._json(schema)
 
     def _string(self, schema: Schema, before: str, after: str) -> str:
-        """Without escapes, so it cannot hold the tag that ends it."""
+        """The rule for a string. It has no escapes, so it cannot hold the tag that ends it."""
         if values := [value for value in listed(schema) if isinstance(value, str)]:
             return self._rule(" | ".join(text(before + value + after) for value in values), terminal=True)
         limits = []

@@ -69,7 +69,7 @@ class Values:
         self._emit("}")
 
     def key(self) -> Reads[str]:
-        """With the comma before it, and the sign after it."""
+        """Reads a key, with the comma before it and the colon or equals sign after it."""
         yield from self._scanner.match(f"{GAP},")
         if (yield from self._scanner.peek(f"{GAP}(?:{_QUOTE})")):
             key = yield from self.whole()

@@ -1,4 +1,4 @@
-"""What a caller allows an answer to be."""
+"""Structured output and tool choice: what a caller allows an answer to be."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

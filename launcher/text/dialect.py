@@ -112,7 +112,7 @@ class Dialect:
         return ChatPrompt(ids, grammar(constraint, style, thinking, calls), reader, thinking)
 
     def _effort(self, effort: str | None) -> dict[str, Any]:
-        """Under each name that templates have for it."""
+        """The reasoning effort as template options, under each name that templates have for it."""
         if effort is None:
             return {}
         options: dict[str, Any] = dict.fromkeys(_SWITCHES, effort != "none")
@@ -188,7 +188,7 @@ class Dialect:
         return tokens
 
     def _rescue(self, messages: list[Turn], lost: set[int]) -> list[Turn]:
-        """A developer's message that is lost becomes a system message, and that a part of the user's."""
+        """Saves the messages that the template drops: a developer's becomes a system one, and that joins the user's."""
         if any(messages[at]["role"] == "developer" for at in lost):
             return _developer_as_system(messages)
         last_user = max((at for at, message in enumerate(messages) if message["role"] == "user"), default=-1)

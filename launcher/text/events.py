@@ -31,7 +31,7 @@ Event = Reasoning | Content | CallStart | Arguments
 
 
 def joined(events: Iterable[Event]) -> list[Event]:
-    """With the pieces of one kind that follow each other made one."""
+    """Merges consecutive text events of the same kind."""
     whole: list[Event] = []
     for kind, group in groupby(events, type):
         run = list(group)

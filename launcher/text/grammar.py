@@ -1,4 +1,4 @@
-"""What a caller allows an answer to be, as a grammar in llguidance's Lark."""
+"""Structured output and tool calls, as a grammar in llguidance's Lark."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ def calling(constraint: Constraint, tools: Sequence[dict[str, Any]], format: Too
 def grammar(
     constraint: Constraint, style: Style = PLAIN, thinking: Thinking = Thinking.NO, calls: Calling | None = None
 ) -> str | None:
-    """None where the answer is free."""
+    """The grammar of a whole answer, reasoning included, or None if nothing constrains it."""
     opening = text(style.answer) + "?" * (bool(style.answer) and thinking is Thinking.NO)
     if calls is not None and calls.required:
         answer = "calls"

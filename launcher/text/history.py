@@ -16,7 +16,7 @@ INSTRUCTING = ("system", "developer")
 
 
 class CallForm(NamedTuple):
-    """Templates differ in both. Given the wrong form they fail, quote twice or drop the call."""
+    """How a template takes earlier tool calls. Given the wrong form, it fails, quotes twice or drops the call."""
 
     parsed: bool  # the arguments are an object, rather than JSON
     empty: str | None  # what stands for no content
@@ -42,7 +42,7 @@ def is_whole(arguments: str) -> bool:
 
 
 def _object(arguments: str) -> dict[str, Any]:
-    """As much as was written, if the call was cut short."""
+    """The arguments as an object. Of a call that was cut short, as much as was written."""
     with suppress(ValueError):
         if isinstance(value := from_json(arguments, allow_partial="trailing-strings"), dict):
             return value

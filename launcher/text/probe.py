@@ -34,7 +34,7 @@ _TOOLS = [with_every_field({"function": {"name": f.name, "parameters": f.paramet
 
 
 class Probe:
-    """Each answer is worked out when it is first needed."""
+    """Each property renders the template when it is first read."""
 
     def __init__(self, tokenizer: Tokenizer, style: Style) -> None:
         self._tokenizer, self._style = tokenizer, style
@@ -78,7 +78,7 @@ class Probe:
 
     @cached_property
     def shows_system(self) -> bool:
-        """At the start, at least."""
+        """Whether the template shows a system message that starts the conversation."""
         with suppress(Rejected):
             return _THOUGHT in self._tokenizer.render_chat([{"role": "system", "content": _THOUGHT}, _QUESTION])
         return False

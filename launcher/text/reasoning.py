@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 
 class Thinking(Enum):
-    """Where the prompt leaves the model."""
+    """Whether the model will not reason, may begin to, or has begun to in the prompt."""
 
     NO = auto()
     MAY = auto()
@@ -37,7 +37,7 @@ class Style:
         return Thinking.BEGUN if end.endswith(self.open.rstrip()) else Thinking.MAY
 
     def within(self, answer: str) -> Thinking:
-        """After the start of an answer."""
+        """Whether an answer that starts so is still inside its reasoning."""
         is_open = self.open and answer.lstrip().startswith(self.open.rstrip()) and self.close not in answer
         return Thinking.BEGUN if is_open else Thinking.NO
 

@@ -34,7 +34,7 @@ def is_marker(spelling: str) -> bool:
 
 
 class Specials:
-    """The reserved ones give a conversation its structure. The others are added words, such as runs of spaces."""
+    """A vocabulary's special tokens. Reserved ones give a chat its structure; the others are words, such as spaces."""
 
     def __init__(self, vocabulary: Vocabulary, template: str, model_name: str) -> None:
         found = [
@@ -83,7 +83,7 @@ class Specials:
 
 
 def _is_structure(spelling: str, template: str) -> bool:
-    """Whether a user-defined token is. Some vocabularies also add tags that are only text, such as HTML's."""
+    """Whether a user-defined token gives a chat structure. Some vocabularies add tags that are text, such as HTML's."""
     return bool(
         is_marker(spelling) or _BARRED_TAG.fullmatch(spelling) or (_TAG.match(spelling) and spelling in template)
     )

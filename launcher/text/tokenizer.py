@@ -74,7 +74,7 @@ class Tokenizer:
         self.chat_template: str = self._template.source
 
     def expect_chat(self) -> None:
-        """Returns at once, and the first `encode_chat` will be quicker."""
+        """Starts the template's process in the background, so that the first `encode_chat` is quicker."""
         if self.has_chat_template:
             self._template.start()
 
@@ -153,7 +153,7 @@ class Tokenizer:
         return "".join(self.piece(part).decode() if isinstance(part, int) else part for part in parts)
 
     def warn_once(self, warning: str) -> None:
-        """For what would otherwise be said of every row or request."""
+        """Logs a warning the first time only, where each row or request would repeat it."""
         if warning not in self._warned:
             self._warned.add(warning)
             log.warning("%s", warning)
@@ -165,7 +165,7 @@ class Tokenizer:
         return piece
 
     def spelling(self, token: int | None) -> str:
-        """As the vocabulary has it, whether or not it prints."""
+        """A token as the vocabulary spells it, whether or not it prints."""
         return self._vocabulary.tokens[token] if token is not None and token < self.vocab_size else ""
 
     def _piece(self, token: int) -> bytes:

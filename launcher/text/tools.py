@@ -84,7 +84,7 @@ class ToolFormat:
 
     @property
     def texts(self) -> list[str]:
-        """All that it writes by itself."""
+        """Every fixed text that this format writes."""
         own = [self.opening, self.closing, self.between, self.end, self.after_text, *vars(self.notation).values()]
         return [text for text in own if isinstance(text, str)] + [text for other in self.also for text in other.texts]
 

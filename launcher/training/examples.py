@@ -148,7 +148,7 @@ class Encoder:
         return examples
 
     def _chat(self, messages: list[Turn], tools: Any, **options: Any) -> list[int]:
-        """As the server would write it."""
+        """The conversation's tokens, as the server would make them."""
         try:
             if tools and self._dialect.tools is None:
                 raise UserError(
@@ -184,7 +184,7 @@ def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
 
 
 def by_token(rows: Iterable[list[Example]]) -> list[Example]:
-    """The loss is the mean over all their targets."""
+    """Weights the examples so that the loss is the mean over all their target tokens."""
     examples = [example for row in rows for example in row]
     count = sum(len(example.targets) for example in examples)
     return [example._replace(share=1 / count) for example in examples]

@@ -38,7 +38,7 @@ def make_folder(folder: Path, overwrite: bool) -> None:
 
 
 class Folder:
-    """`identity` holds all that a run must share with the one that it carries on."""
+    """A run's locked output folder. `identity` holds the settings that it must share with a run that it resumes."""
 
     def __init__(self, path: Path, identity: dict[str, Any], overwrite: bool) -> None:
         self.path, self._identity, self._checkpoint = path, identity, path / CHECKPOINT
@@ -54,7 +54,7 @@ class Folder:
             stack.pop_all()
 
     def _watch(self) -> None:
-        """The log and the checkpoint, as they now are."""
+        """From now on, `_check` fails if anyone else changes the log or the checkpoint."""
         remedy = "Run the same command again, which carries on from the folder's checkpoint if it has one."
         self._appender, self._saved = Appender(self._log, self.path / LOG, remedy), Watch([self._checkpoint])
 
@@ -79,7 +79,7 @@ class Folder:
         return notes
 
     def resume(self, hybrid: Hybrid) -> None:
-        """Before the first step, whether or not there is a checkpoint."""
+        """Restores the checkpoint, if any, and cuts the log back to match. Always call it before the first step."""
         notes = self._notes
         self._check()
         if notes is not None:
@@ -131,7 +131,7 @@ class Folder:
 
 
 def _is_ours(path: Path) -> bool:
-    """Left by a run that was killed before its first checkpoint."""
+    """Whether it is a log of ours, as a run leaves that was killed before its first checkpoint."""
     with path.open("rb") as file:
         line = file.readline(1024)
     return not line or re.match(rb'{"step": 1, .*"generate_s": .*"switch_s": ', line) is not None

@@ -33,7 +33,7 @@ SUPERVISED = Objective()
 
 
 class Hybrid:
-    """It starts out training. Whatever needs the other phase switches to it."""
+    """Switches the ranks between training and generation, and takes optimizer steps. It starts in training."""
 
     def __init__(self, runtime: Runtime, settings: Finetune) -> None:
         self.runtime, self.settings, self.encoder = runtime, settings, Encoder(runtime, settings.max_length)
@@ -65,7 +65,7 @@ class Hybrid:
                 self.runtime.executor.start(self.runtime.pages)
 
     def compute(self, examples: Sequence[Example], objective: Objective, learn: bool) -> dict[str, float]:
-        """If it is to `learn`, the ranks keep the gradient for the next update."""
+        """The loss of the examples. With `learn`, the ranks keep the gradient for the next update."""
         if not examples:
             raise UserError("These rows have no token to learn. Give longer ones, or raise finetune.max_length.")
         self.train()
@@ -76,7 +76,7 @@ class Hybrid:
         return {name: sum(reply[name] for reply in replies) for name in replies[0]}
 
     def step(self, examples: Sequence[Example], objective: Objective = SUPERVISED) -> dict[str, Any]:
-        """Its times are those since the step before."""
+        """One optimizer step. Returns its row of the log, with the times since the step before."""
         self.train()
         with self._timed("train_s"):
             results, settings = self.compute(examples, objective, learn=True), self.settings

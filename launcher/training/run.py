@@ -115,7 +115,7 @@ def _checked(row: Any, number: int) -> Any:
 
 
 def _batches(items: Sequence[T], settings: Finetune, first_step: int) -> Iterator[list[T]]:
-    """Without end. A step's rows follow from the seed and its number, so a checkpoint needs no random state."""
+    """Batches without end. A step's rows follow from the seed and its number, so a checkpoint needs no random state."""
     size = settings.batch_size
     epoch, skipped = divmod(first_step, -(-len(items) // size))
     while True:

@@ -335,7 +335,7 @@ class _Writer(Writer):
 
 
 def _input(pieces: list[str]) -> Json | None:
-    """None if the call is malformed or cut short. Mending it could make the client run what the model never meant."""
+    """A call's arguments, or None if malformed or cut short. Mended ones could run what the model never meant."""
     with suppress(ValueError):
         if isinstance(value := from_json("".join(pieces).encode(), allow_inf_nan=False), dict):
             return value

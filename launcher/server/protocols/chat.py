@@ -226,7 +226,7 @@ class _Writer(ChoicesWriter):
         return {name: value for name, value in said.items() if value}
 
     def _tool_calls(self, choice: int, events: list[Event]) -> list[Json]:
-        """The first has no id or name if it began in an earlier chunk."""
+        """The tool calls among the events. The first has no id or name if it began in an earlier chunk."""
         written: list[tuple[str | None, list[str]]] = []
         for event in events:
             if isinstance(event, CallStart):

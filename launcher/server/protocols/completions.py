@@ -94,7 +94,7 @@ def _mean_logprob(events: list[Event]) -> float:
 
 
 def _likeliest(token: Token) -> dict[str, float | None] | None:
-    """With the chosen token among them. Where two print alike, the likelier stays."""
+    """A token's top log-probabilities, with its own among them. Where two print alike, the likelier stays."""
     if token.alternatives is None:
         return None
     named: dict[str, float | None] = {}

@@ -131,7 +131,7 @@ class Completing(Generating):
         )
 
     def output_format(self) -> Json:
-        """The field of `Constraint` that binds the content, if any does."""
+        """The structured output that is asked for, if any, as a keyword argument of `Constraint`."""
         outputs = self.structured_outputs
         every = [
             ("schema", self.response_format.enforced()),

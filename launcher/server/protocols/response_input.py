@@ -115,7 +115,7 @@ class _Result(_Item):
 
 
 class _BuiltInCall(Body):
-    """Its result is within it, unless it has a `call_id`."""
+    """An earlier call of a built-in tool. It holds its own result, unless it has a `call_id`."""
 
     _UNUSED = {"status", "caller", "environment", "container_id", "server_label", "approval_request_id", "execution"}
     type: Literal[
@@ -219,7 +219,7 @@ def full_name(namespace: str | None, name: str) -> str:
 
 
 def offered(tools: list[_Function | _Namespace | BuiltIn]) -> dict[str, Offered]:
-    """By the name that the model sees. A namespace's description goes before that of its first tool."""
+    """The tools, by the name that the model sees. A namespace's description goes before that of its first tool."""
     found = {}
     for tool in tools:
         if isinstance(tool, BuiltIn):
