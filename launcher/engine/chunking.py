@@ -8,7 +8,7 @@ from launcher.engine.sequences import Sequence
 from models.state.paged import PAGE, pages_for
 
 _FEWEST_BESIDE_STREAMS, _FEWEST_SERVED = 64, 128  # tokens
-_READ_FOR_EACH = 4  # prompt tokens a short step may read for each running sequence, since such a step is long anyway
+_PREFILL_FOR_EACH = 4  # prompt tokens that a short step may take for each running sequence (many make it long anyway)
 # So many tokens save more in latent attention's expanded form than rebuilding the context costs.
 _WORTH_EXPANDING = 256
 _ABSORBED_SHARE = 16  # at most one in so many tokens of a long prompt is left to the absorbed form
@@ -53,9 +53,9 @@ class ChunkingPolicy:
         most = self._least_waste(prefills, running)
         # A full step takes a CPU as long as a hundred that only decode, and a stream would stand still.
         if self.on_cpu and running > 1 and streams:
-            most = min(most, max(_FEWEST_BESIDE_STREAMS, _READ_FOR_EACH * running))
+            most = min(most, max(_FEWEST_BESIDE_STREAMS, _PREFILL_FOR_EACH * running))
         elif self.on_cpu and self.serving:
-            most = min(most, max(_FEWEST_SERVED, _READ_FOR_EACH * running))
+            most = min(most, max(_FEWEST_SERVED, _PREFILL_FOR_EACH * running))
         return max(most, sum(map(self._fewest_expanded, prefills)))
 
     def _fewest_expanded(self, prefill: Prefill) -> int:

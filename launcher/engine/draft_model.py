@@ -7,6 +7,7 @@ from typing import Any
 from launcher.engine.loading import LoadedModel
 from launcher.engine.loop import Loop, schedulers_for
 from launcher.engine.sequences import Sequence
+from launcher.engine.speculation import Drafter
 from launcher.settings import Config, flatten
 from models.changes import Watch
 from models.errors import UserError
@@ -18,11 +19,12 @@ from parallel.worker.proposer import LEAST_SURE
 from parallel.worker.step import SamplingParams
 
 _MOST_CACHED = 16384  # tokens; the rest of the memory is the main model's
+_USUAL_LAG = 4  # tokens that came since its last guess, and cost its next pass little
 _PADDING = 256  # models of one family pad the same tokens to different lengths
 
 
 class _Shadow(Sequence):
-    """A generation as the small model reads it. It guesses ahead, then rests until it is told what was drawn."""
+    """The draft model's copy of a generation. It samples a few tokens ahead, then waits for the main model's."""
 
     has_answer = True
 
@@ -70,15 +72,17 @@ def draft_config(config: Config, model: str) -> Config:
     return Config(model=model, engine=replace(config.engine, context=None, cache_tokens=cached), **hardware)
 
 
-class DraftModel:
+class DraftModel(Drafter):
     """Load it first, because the main model's cache takes what memory is left."""
+
+    needs_lockstep = True
 
     def __init__(self, config: Config, model: str, watch: Watch | None = None) -> None:
         self._vocabulary = _shared_vocabulary(config, model)
         own = draft_config(config, model)
         loaded = LoadedModel(own, watch or Watch(), alone=True)
         schedulers = schedulers_for(loaded.plan, loaded.family, own.engine, loaded.pages, looks_ahead=False)
-        self.close, self._context = loaded.close, loaded.context
+        self.close, self._context, self._cache = loaded.close, loaded.context, schedulers[0].cache
         self._loop = Loop(loaded.executor, schedulers, loaded.watch)
         self._shadows: dict[Sequence, _Shadow] = {}
 
@@ -92,6 +96,11 @@ class DraftModel:
                 self._loop.step()
         guesses = (shadows[s].guesses if s in shadows else [] for s in sequences)
         return [list(takewhile(lambda token: token < self._vocabulary, tokens)) for tokens in guesses]
+
+    def backlog(self, sequence: Sequence) -> int:
+        shadow, length = self._shadows.get(sequence), len(sequence.tokens) - len(sequence.adapter.lead)
+        read = int(self._cache.computed[shadow.slot]) if shadow is not None and shadow.is_running else 0
+        return length - read if length - read > _USUAL_LAG and len(sequence.tokens) < self._context else 0
 
     def _followed(self, target: Sequence, most: int) -> _Shadow:
         shadow = self._shadows.get(target)

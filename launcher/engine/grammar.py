@@ -47,7 +47,7 @@ class Grammar:
         return tokens[: self._matcher.validate_tokens(tokens)]
 
     def mask_after(self, tokens: list[int]) -> str:
-        """For `Draw.allowed`, if `tokens` came next."""
+        """For `Step.masks`, if `tokens` came next."""
         if not tokens:
             return pack_mask(self._matcher.compute_bitmask())
         self._matcher.consume_tokens(tokens)

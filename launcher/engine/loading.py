@@ -103,5 +103,5 @@ def _announce(plan: Plan, device: str) -> None:
         log.info("%d ranks on %s: %s", ranks, device, " ".join(overrides_for(plan.mapping, prefix="")))
     if offloaded := offloading(plan):
         log.info("Offloading %s.", offloaded)
-        if device == "cuda" and (cards := torch.cuda.device_count()) > ranks:
-            log.info("This host has %d cards. task=plan gives the command that uses them all.", cards)
+        if device == "cuda" and (gpus := torch.cuda.device_count()) > ranks:
+            log.info("This host has %d GPUs. task=plan gives the command that uses them all.", gpus)

@@ -5,12 +5,15 @@ from itertools import cycle, islice
 from weakref import WeakKeyDictionary
 
 from launcher.engine.sequences import Sequence
+from launcher.engine.speculation import Drafter
 
 # The tokens that match, and the most to draft from that. Wrong drafts cost time, and a match of two is mostly chance.
 _TRUST = {16: 63, 8: 15, 4: 7, 3: 3}
 
 
-class Lookup:
+class Lookup(Drafter):
+    is_autoregressive = False
+
     def __init__(self) -> None:
         # One character for each token, because searching a string is fast and needs no index.
         self._texts: WeakKeyDictionary[Sequence, str] = WeakKeyDictionary()

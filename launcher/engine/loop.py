@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from launcher.engine.cache.manager import CacheManager
 from launcher.engine.chunking import ChunkingPolicy
 from launcher.engine.core import EngineCore
+from launcher.engine.draft_policy import DraftPolicy
 from launcher.engine.drivers import Driver
-from launcher.engine.scheduler import Drafter, Scheduler
+from launcher.engine.scheduler import Scheduler
 from launcher.engine.sequences import Generation, Sequence
+from launcher.engine.speculation import Drafter, Speculator
 from launcher.engine.waiting import WaitingQueue
 from launcher.settings import Limits
 from models.changes import Watch
@@ -197,10 +199,18 @@ def schedulers_for(
     # A GPU's cache is paid for whether it is used or not, and a size that the user gave is meant to be used.
     most_idle = pages_for(_IDLE_ON_CPU) if on_cpu and limits.cache_tokens is None else pages
     policy = ChunkingPolicy(plan.mapping.pp_size, plan.estimate.overhead, on_cpu, family.latent_attention, serving)
+    draft_policies: list[DraftPolicy] = []
+
+    def speculator() -> Speculator | None:
+        if drafter is None:
+            return None
+        if not (draft_policies and drafter.needs_lockstep):  # replicas that step together share their costs
+            draft_policies.append(DraftPolicy(limits.draft_tokens, policy.overhead, drafter.is_autoregressive))
+        return Speculator(drafter, draft_policies[-1])
 
     def scheduler(replica: int) -> Scheduler:
         cache = CacheManager(groups, sizes, slots, most_idle, limits.prefix_cache)
         # A CPU that computes replica 0's first stage has no time to spare beside it.
-        return Scheduler(cache, limits, policy, drafter, looks_ahead and (replica > 0 or not on_cpu))
+        return Scheduler(cache, limits, policy, speculator(), looks_ahead and (replica > 0 or not on_cpu))
 
     return list(map(scheduler, range(plan.mapping.dp_size)))

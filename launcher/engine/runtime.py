@@ -13,9 +13,8 @@ from launcher.engine.grammar import Grammar, Grammars
 from launcher.engine.loading import LoadedModel
 from launcher.engine.lookup import Lookup
 from launcher.engine.loop import Loop, schedulers_for
-from launcher.engine.mtp import Mtp
-from launcher.engine.scheduler import Drafter
 from launcher.engine.sequences import Embedding, Generation, Pooling, ReasoningBudget, Scoring, Sequence, derive
+from launcher.engine.speculation import Drafter, Mtp
 from launcher.settings import Config, Sampling
 from models.changes import Watch
 from models.errors import UserError
@@ -57,7 +56,7 @@ class Runtime(LoadedModel):
     ) -> Generation:
         """For any thread. `seed` is the sequence's own, from `derive`."""
         self._check_tokens(sampling)
-        if error := self._misfit(ids, adapter, room=min(1, sampling.max_tokens)):
+        if error := self._length_error(ids, adapter, new_tokens=min(1, sampling.max_tokens)):
             raise UserError(error)
         if self.family.pooling:
             self.tokenizer.warn_once("Warning: this model is made to embed or rerank, so its text may be nonsense.")
@@ -78,7 +77,7 @@ class Runtime(LoadedModel):
         self._check_tokens(sampling)
         adapter, seed = adapter or self.adapter, sampling.pick_seed()
         for index, (id, ids, error) in enumerate(self.tokenized(prompts), first_index):
-            error = error or self._misfit(ids, adapter, room=1)
+            error = error or self._length_error(ids, adapter, new_tokens=1)
             for sample in range(samples):
                 own = derive(seed, index, sample, iteration)
                 yield Sequence(id, ids, error) if error else self.generation(id, ids, sampling, own, adapter=adapter)
@@ -86,18 +85,18 @@ class Runtime(LoadedModel):
     def scorings(self, prompts: Iterable[Prompt], *, adapter: Adapter | None = None) -> Iterator[Sequence]:
         adapter = adapter or self.adapter
         for id, ids, error in self.tokenized(prompts):
-            error = error or self._misfit(ids, adapter, room=0)
+            error = error or self._length_error(ids, adapter, new_tokens=0)
             yield Sequence(id, ids, error) if error else Scoring(id, ids, adapter)
 
     def embedding(self, id: Any, ids: list[int], pooling: Pooling, *, adapter: Adapter = BASE) -> Embedding:
         """For any thread."""
-        if error := self._misfit(ids, adapter, room=0):
+        if error := self._length_error(ids, adapter, new_tokens=0):
             raise UserError(error)
         return Embedding(id, ids, pooling, adapter)
 
     def embeddings(self, prompts: Iterable[Prompt], pooling: Pooling) -> Iterator[Sequence]:
         for id, ids, error in self.tokenized(prompts):
-            error = error or self._misfit(ids, self.adapter, room=0)
+            error = error or self._length_error(ids, self.adapter, new_tokens=0)
             yield Sequence(id, ids, error) if error else Embedding(id, ids, pooling, self.adapter)
 
     def _check_tokens(self, sampling: Sampling) -> None:
@@ -106,14 +105,14 @@ class Runtime(LoadedModel):
                 if not 0 <= token < self.vocabulary:
                     raise UserError(f"sampling.{key} names token {token}. Use ids from 0 to {self.vocabulary - 1}.")
 
-    def _misfit(self, ids: list[int], adapter: Adapter, room: int) -> str | None:
+    def _length_error(self, ids: list[int], adapter: Adapter, new_tokens: int) -> str | None:
         if not ids:
             return "The prompt is empty. Give at least one token."
-        if len(adapter.lead) + len(ids) + room > self.context:
+        if len(adapter.lead) + len(ids) + new_tokens > self.context:
             tuned = f" after the adapter's {len(adapter.lead)}" if adapter.lead else ""
             return (
                 f"The prompt has {len(ids)} tokens{tuned}, too many for the context of {self.context}"
-                f"{' and an answer' if room else ''}. Shorten it, or {self.more_context}."
+                f"{' and an answer' if new_tokens else ''}. Shorten it, or {self.more_context}."
             )
         return None
 
@@ -135,8 +134,7 @@ def _loop(config: Config, loaded: LoadedModel, drafter: Drafter | None) -> Loop:
     schedulers = schedulers_for(
         loaded.plan, loaded.family, config.engine, loaded.pages, drafter, config.task == "serve"
     )
-    # A draft model computes on this rank while a step is scheduled, which only the caller's thread may do.
-    is_threaded = len(schedulers) > 1 and not isinstance(drafter, DraftModel)
+    is_threaded = len(schedulers) > 1 and not (drafter and drafter.needs_lockstep)
     return Loop(loaded.executor, schedulers, loaded.watch, ThreadedDriver if is_threaded else Driver)
 
 

@@ -6,7 +6,7 @@ indexed by request slot, say all that its next token needs, and Python handles i
 
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise, repeat
 from typing import Any, NamedTuple
@@ -15,14 +15,12 @@ import numpy as np
 
 from launcher.engine.cache.manager import CacheManager
 from launcher.engine.chunking import ChunkingPolicy, Prefill
-from launcher.engine.mtp import Mtp
 from launcher.engine.sequences import Sequence
+from launcher.engine.speculation import Speculation, Speculator
 from launcher.engine.step_builder import StepBuilder
 from launcher.settings import Limits
 from models.state.paged import PAGE
 from parallel.worker.step import PENDING, Admission, Step, StepOutput
-
-Drafter = Callable[[list[Sequence], int], list[list[int]]]  # for each sequence, at most that many next tokens
 
 _PREFIX_WORTH_A_SEQUENCE = 64  # tokens
 _MOST_REREAD = 1 << 14  # tokens of context, which take a CPU about as long as a replay saves
@@ -42,10 +40,11 @@ class StepDone(NamedTuple):
 @dataclass
 class _InFlight:
     number: int
+    speculation: Speculation | None
     n_tokens: int = 0
     is_prefill: bool = False
     row_slots: np.ndarray = field(init=False)
-    row_tenancies: np.ndarray = field(init=False)
+    row_epochs: np.ndarray = field(init=False)
     drafts: list[tuple[Sequence, range]] = field(default_factory=list)  # and the rows that read the drafted tokens
 
     @property
@@ -61,13 +60,13 @@ class Scheduler:
         cache: CacheManager,
         limits: Limits,
         policy: ChunkingPolicy,
-        drafter: Drafter | None = None,
+        speculator: Speculator | None = None,
         looks_ahead: bool = False,
     ) -> None:
         """One that `looks_ahead` makes a step while the tokens that it reads are still being sampled."""
-        self.cache, self.limits, self.policy, self._drafter = cache, limits, policy, drafter
+        self.cache, self.limits, self.policy, self._speculator = cache, limits, policy, speculator
         self._batch_tokens = limits.batch_tokens(policy.on_cpu)
-        self.looks_ahead = looks_ahead and drafter is None
+        self.looks_ahead = looks_ahead
         self.running: dict[Sequence, None] = {}  # oldest first
         self.requests: Counter[Hashable] = Counter()  # how many of those each has
         self.preempted: deque[Sequence] = deque()  # until the queue takes them back
@@ -79,7 +78,7 @@ class Scheduler:
         self._steps = self._streams = 0
         self._free_slots = list(reversed(range(cache.slots)))
         self._sequences = np.empty(cache.slots, object)
-        self._tenancy = np.zeros(cache.slots, np.int64)  # rises when a slot is left, which voids its results in flight
+        self._epochs = np.zeros(cache.slots, np.int64)  # rises when a slot is left, which voids its results in flight
         self._decodes_until = np.zeros(cache.slots, np.int32)  # 0 unless it is decoding
         self._sampled_in = np.zeros(cache.slots, np.int64)  # the step that gives, or gave, its latest token
         self._last_token = np.zeros(cache.slots, np.int32)
@@ -124,9 +123,11 @@ class Scheduler:
             del self.requests[sequence.request]
         self._streams -= sequence.streaming
         self._sequences[slot], self._decodes_until[slot] = None, 0
-        self._tenancy[slot] += 1
+        self._epochs[slot] += 1
         self._free_slots.append(slot)
-        sequence.slot, sequence.draft = -1, []
+        sequence.slot, sequence.draft, sequence.proposal = -1, [], []
+        if self._speculator is not None:
+            self._speculator.forget(sequence)
         self.version += 1
 
     def roll_back(self, sequence: Sequence, position: int) -> None:
@@ -147,12 +148,14 @@ class Scheduler:
     def schedule(self) -> Step | None:
         """The next step, or None until one that is in flight is complete."""
         depth = self.policy.depth(len(self.running), len(self._prefilling))
-        if len(self.in_flight) >= depth + self.looks_ahead:
+        is_ahead, speculator = len(self.in_flight) >= depth, self._speculator
+        if len(self.in_flight) >= depth + self.looks_ahead or (is_ahead and self._drafts_need_tokens()):
             return None
+        speculation = None if speculator is None else speculator.begin(is_ahead, self.looks_ahead)
         oldest = self.in_flight[0].number if self.in_flight else self._steps
         slots = self._next_to_decode(oldest, depth)
-        prefills, scheduled = self._prefills(), _InFlight(self._steps)
-        drafting = self._draft(slots, beside_prompts=bool(prefills))
+        prefills, scheduled = self._prefills(), _InFlight(self._steps, speculation)
+        drafting = self._draft(speculation, slots, beside_prompts=bool(prefills))
         slots = self._allocate_decoding(slots)
         try:
             for pool in self.cache.pools:
@@ -161,7 +164,7 @@ class Scheduler:
             builder, waits = self._decode(slots, drafting, oldest, scheduled)
             if prefills := [prefill for prefill in prefills if prefill.sequence.is_running]:
                 self._prefill(builder, prefills, scheduled)
-            proposals = self._ask_for_drafts(slots, prefills)
+            proposals = self._ask_for_drafts(speculation, slots, prefills)
         finally:
             for pool in self.cache.pools:
                 pool.release_deferred()
@@ -174,8 +177,10 @@ class Scheduler:
         step = builder.build(self.cache.take_table_changes(), list(self._admissions.values()))
         step.waits_for, step.proposals = len(self.in_flight) if waits else 0, proposals
         scheduled.n_tokens, scheduled.row_slots = step.n_tokens, step.token_slots()[step.rows]
-        scheduled.row_tenancies = self._tenancy[scheduled.row_slots]
+        scheduled.row_epochs = self._epochs[scheduled.row_slots]
         self._sampled_in[scheduled.row_slots] = scheduled.number
+        if speculator and speculation:
+            speculator.start(speculation, len(slots), scheduled.drafted, scheduled.is_prefill)
         self._admissions.clear()
         self._steps += 1
         self.in_flight.append(scheduled)
@@ -184,7 +189,7 @@ class Scheduler:
     def complete(self, output: StepOutput) -> StepDone:
         """With the output of the oldest step in flight."""
         scheduled = self.in_flight.popleft()
-        counts = self._tenancy[scheduled.row_slots] == scheduled.row_tenancies
+        counts = self._epochs[scheduled.row_slots] == scheduled.row_epochs
         for sequence, rows in scheduled.drafts:  # a drafted token counts only while all so far were the ones sampled
             if counts[rows.start]:
                 sampled = output.tokens[rows.start - 1 : rows.stop - 1]
@@ -196,7 +201,7 @@ class Scheduler:
         drafting = [(sequence, len(sequence.tokens)) for sequence, rows in scheduled.drafts if counts[rows.start - 1]]
 
         details = map(output.details.get, rows_kept.tolist()) if output.details else repeat(None)
-        finished = _hand_out(zip(advanced, tokens.tolist(), logprobs.tolist(), details, strict=False))
+        finished = _deliver(zip(advanced, tokens.tolist(), logprobs.tolist(), details, strict=False))
 
         accepted = 0
         for sequence, known in drafting:
@@ -204,12 +209,14 @@ class Scheduler:
             self.cache.roll_back(sequence, kept)
             self.cache.commit(sequence)
             accepted, sequence.draft = accepted + kept - known, []
-        for sequence in advanced if isinstance(self._drafter, Mtp) else ():
-            sequence.proposal = output.drafts.get(sequence.slot, [])
+        advanced = list(dict.fromkeys(advanced))
+        if self._speculator and scheduled.speculation:
+            later = (step.speculation for step in self.in_flight)
+            self._speculator.complete(scheduled.speculation, output, advanced, accepted, later)
         for sequence in finished:
             self.remove(sequence)
         kept_tokens = scheduled.n_tokens - scheduled.drafted + accepted
-        return StepDone(list(dict.fromkeys(advanced)), scheduled.is_prefill, kept_tokens, scheduled.drafted, accepted)
+        return StepDone(advanced, scheduled.is_prefill, kept_tokens, scheduled.drafted, accepted)
 
     def _prefills(self) -> list[Prefill]:
         prefills = (Prefill(sequence, int(self.cache.computed[sequence.slot])) for sequence in self._prefilling)
@@ -236,35 +243,38 @@ class Scheduler:
                 self._preempt_youngest()
         return slots if version == self.version else slots[self._decodes_until[slots] > 0]
 
-    def _ask_for_drafts(self, slots: np.ndarray, prefills: list[Prefill]) -> dict[int, int]:
+    def _drafts_need_tokens(self) -> bool:
+        """Where a sequence goes on depends on how much of its draft is accepted."""
+        if self._speculator is None:
+            return False
+        return self._speculator.needs_tokens or any(step.drafts for step in self.in_flight)
+
+    def _ask_for_drafts(self, step: Speculation | None, slots: np.ndarray, prefills: list[Prefill]) -> dict[int, int]:
         """For those that decode in the step, and those whose prompts end there."""
-        if not isinstance(self._drafter, Mtp):
+        if self._speculator is None or step is None:
             return {}
         sampling = [
             *self._sequences[slots],
             *(sequence for sequence, _ in prefills if sequence not in self._prefilling),
         ]
         most = min(self.limits.draft_tokens, self.limits.decode_rows // max(1, len(sampling)) - 1)
-        return Mtp.ask(self.cache, sampling, most)
+        return self._speculator.ask_workers(step, self.cache, sampling, most, bool(prefills))
 
-    def _draft(self, slots: np.ndarray, beside_prompts: bool) -> list[Sequence]:
+    def _draft(self, step: Speculation | None, slots: np.ndarray, beside_prompts: bool) -> list[Sequence]:
         """Drafts take spare rows only."""
-        if self._drafter is None or not len(slots):
+        if self._speculator is None or step is None or not len(slots):
             return []
         limits, decoding = self.limits, self._sequences[slots].tolist()
         rows = min(limits.decode_rows, self._batch_tokens // (2 if beside_prompts else 1))
         if self.cache.is_recurrent:  # each drafted token holds a state slot until its step is complete
-            rows = min(rows, len(slots) + limits.decode_rows - sum(step.drafted for step in self.in_flight))
-        if (each := min(limits.draft_tokens, rows // len(slots) - 1)) < 1:
-            return []
-        for sequence, draft in zip(decoding, self._drafter(decoding, each), strict=True):
-            sequence.draft = sequence.usable(draft)
+            rows = min(rows, len(slots) + limits.decode_rows - sum(each.drafted for each in self.in_flight))
+        self._speculator.draft(step, decoding, min(limits.draft_tokens, rows // len(slots) - 1), beside_prompts)
         return [sequence for sequence in decoding if sequence.draft]
 
     def _decode(
         self, slots: np.ndarray, drafting: list[Sequence], oldest: int, scheduled: _InFlight
     ) -> tuple[StepBuilder, bool]:
-        """Also gives whether any token is pending."""
+        """Starts the step with the decoding sequences. Also gives whether a token of theirs is pending."""
         cache = self.cache
         if drafting:
             slots = slots[~np.isin(slots, [sequence.slot for sequence in drafting])]
@@ -315,7 +325,7 @@ class Scheduler:
         self.version += 1
 
     def _add_chunks(self, builder: StepBuilder, sequence: Sequence, start: int, stop: int) -> int:
-        """Gives how far it came."""
+        """Gives the position that the chunks reach, which is before `stop` if blocks run out."""
         cache, slot, end = self.cache, sequence.slot, sequence.expanded_end
         cuts = sorted(
             {start, stop, *(at for at in (*cache.cuts(sequence, start, stop), end or 0) if start < at < stop)}
@@ -332,7 +342,7 @@ class Scheduler:
         return stop
 
     def _count_cached(self, sequence: Sequence, before: int) -> int:
-        """Gives its position."""
+        """Counts what the prefix cache let it skip since `before`, and gives its position."""
         position = int(self.cache.computed[sequence.slot])
         if not sequence.was_preempted:
             skipped = max(0, position - max(before, len(sequence.adapter.lead)))
@@ -349,8 +359,8 @@ class Scheduler:
         self.preempted.append(sequence)
 
 
-def _hand_out(results: Iterable[tuple[Sequence, int, float, Any]]) -> list[Sequence]:
-    """Gives the sequences that their results have finished."""
+def _deliver(results: Iterable[tuple[Sequence, int, float, Any]]) -> list[Sequence]:
+    """Gives each sequence its result, and returns those that this has finished."""
     finished, isfinite = list[Sequence](), math.isfinite
     for sequence, token, logprob, detail in results:
         if not sequence.finished:

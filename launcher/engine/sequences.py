@@ -200,7 +200,7 @@ class Generation(Sequence):
         self.dead_end = False  # the error is its grammar's, and not the model's
 
         self._sampling, self._seed, self._listed = sampling, seed, top_logprobs
-        self._room = min(context - self.prompt_end, sampling.max_tokens)
+        self._tokens_left = min(context - self.prompt_end, sampling.max_tokens)
         self._unscored = len(prompt_ids) - 1 if score_prompt else 0
         model_ends = frozenset() if sampling.ignore_eos and grammar is None else tokenizer.end_ids
         self._end_ids = model_ends.union(sampling.stop_token_ids) if sampling.stop_token_ids else model_ends
@@ -210,10 +210,10 @@ class Generation(Sequence):
         self.has_mask = grammar is not None or budget is not None
         self._has_stop_strings, self._suppressed = bool(sampling.stop), tokenizer.suppressed_ids
 
-        self.tokens = [*adapter.lead, *(prompt_ids if self._room else prompt_ids[:-1])]
+        self.tokens = [*adapter.lead, *(prompt_ids if self._tokens_left else prompt_ids[:-1])]
         self.finished, self.next_result = False, self.prompt_end - 1 - self._unscored
-        self.decodes_until = self.prompt_end + self._room - 1
-        if not (self._room or self._unscored):
+        self.decodes_until = self.prompt_end + self._tokens_left - 1
+        if not (self._tokens_left or self._unscored):
             self._end("length")
 
     @property
@@ -247,7 +247,11 @@ class Generation(Sequence):
         return self._grammar.mask_after(self.draft[: position + 1 - len(self.tokens)])
 
     def usable(self, draft: list[int]) -> list[int]:
-        free = self._room if self._budget is None else min(self._room, self._budget.tokens - len(self.token_ids))
+        free = (
+            self._tokens_left
+            if self._budget is None
+            else min(self._tokens_left, self._budget.tokens - len(self.token_ids))
+        )
         if self._forced or free < 1:
             return []
         draft = list(takewhile(lambda token: token not in self._end_ids, draft[: free - 1]))
@@ -263,7 +267,7 @@ class Generation(Sequence):
             self.dead_end = True
             return self.fail(error)
         else:
-            self._room -= 1
+            self._tokens_left -= 1
             self.tokens.append(token)
             self.token_ids.append(token)
             self.logprobs.append(logprob)
@@ -271,10 +275,10 @@ class Generation(Sequence):
                 self.top_logprobs.append(detail)
             if token in self._end_ids or (self._grammar is not None and self._grammar.is_over):
                 return self._end("stop")
-            if self._has_stop_strings and self._has_stopped(is_complete=not self._room):
+            if self._has_stop_strings and self._has_stopped(is_complete=not self._tokens_left):
                 return self._end("stop")
             self._keep_to_budget()
-        if not (self._room or self._unscored):
+        if not (self._tokens_left or self._unscored):
             self._end("length")
 
     def _keep_to_budget(self) -> None:

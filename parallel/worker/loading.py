@@ -84,9 +84,9 @@ class LoadedStage:
         return kernels
 
     def most_pages(self) -> int:
-        """The cache that there is room for. Whatever else takes memory on a card must exist by now.
+        """The size of the KV cache that fits. Whatever else takes memory on the GPU must exist by now.
 
-        The graphs of prompts take their memory from it, or are given up.
+        The CUDA graphs for prefill take their memory out of it, or are given up.
         """
         size = self._footprint.cache_bytes
         if self.device.type == "cuda":

@@ -1,6 +1,7 @@
 """Drafts from the model's prediction block. The last stage makes them as soon as it has sampled a step."""
 
 import math
+import time
 
 import numpy as np
 import torch
@@ -15,24 +16,68 @@ from parallel.worker.sampler import AllGather, sample_from
 from parallel.worker.slots import RequestSlots
 from parallel.worker.step import SAMPLE, Step, StepOutput
 
-LEAST_SURE = math.log(0.4)  # a draft ends with the first token that its maker thinks less likely
+LEAST_SURE = math.log(0.4)  # a draft ends with the first token that its drafter thinks less likely
+_MOST_DEFERRED = 64  # tokens
 
 
 class Proposer:
     def __init__(
-        self, model: LoadedStage, runner: Runner, slots: RequestSlots, all_reduce: AllReduce, all_gather: AllGather
+        self,
+        model: LoadedStage,
+        runner: Runner,
+        slots: RequestSlots,
+        all_reduce: AllReduce,
+        all_gather: AllGather,
+        step_tokens: int,
     ) -> None:
         assert model.stage.predictor is not None
         self._predictor, self._kernels, pages = model.stage.predictor, model.kernels, runner.tables.pool_sizes[0]
         self._runner, self._slots, self._all_reduce, self._all_gather = runner, slots, all_reduce, all_gather
-        self._draws = model.draws
+        self._draws, self._most_deferred = model.draws, min(_MOST_DEFERRED, step_tokens)
+        self._deferred: list[tuple[Layout, Tensor]] = []  # decode steps that the block has yet to read
         self._cache = self._predictor.allocate(pages, model.cache_dtype, model.device)
         # The model's final state at each page's latest token. Its sequence goes on from there, as do others.
         self._latest = torch.empty(pages, self._predictor.width, device=model.device)
 
-    def propose(self, step: Step, layout: Layout, states: Tensor, output: StepOutput) -> dict[int, list[int]]:
-        """`states` are the model's final ones, for all the step's tokens. Gives drafts by slot."""
-        slots, positions = step.token_slots(), step.token_positions()
+    def before(self, step: Step) -> None:
+        """Before the step changes the page tables, which the deferred tokens need as they were."""
+        if step.admissions or len(step.table_changes):
+            self._catch_up()
+
+    def propose(self, step: Step, layout: Layout, states: Tensor, output: StepOutput) -> None:
+        """Puts drafts in `output`. `states` are the model's final ones, for all the step's tokens.
+
+        The block must read every token to keep its KV cache whole. While no drafts are wanted, it reads those of
+        several steps in one pass.
+        """
+        slots = step.token_slots()
+        can_wait = not step.proposals and layout.is_plain_decode and len(set(slots.tolist())) == len(slots)
+        if not can_wait or step.n_tokens + sum(len(each) for _, each in self._deferred) > self._most_deferred:
+            self._catch_up()
+        if can_wait:
+            self._deferred.append((layout, states))
+            return
+        positions, kept = step.token_positions(), np.flatnonzero(_accepted(step, slots, output))
+        self._read(layout, positions, states, kept)
+        if step.proposals:
+            start, last = time.perf_counter(), dict(zip(slots[kept].tolist(), kept.tolist(), strict=True))
+            ends = np.array([last[slot] for slot in step.proposals])
+            tokens = output.tokens[np.searchsorted(step.rows, ends)]
+            output.drafts = self._draft(step.proposals, positions[ends] + 1, tokens, states[ends.tolist()])
+            output.draft_seconds = time.perf_counter() - start
+
+    def _catch_up(self) -> None:
+        if not self._deferred:
+            return
+        layouts, states = zip(*self._deferred, strict=True)
+        self._deferred = []
+        parts = [np.concatenate(each, -1) for each in zip(*(layout[:-1] for layout in layouts), strict=True)]
+        order = np.argsort(parts[-1][0], kind="stable")  # each sequence's tokens together, as in a step with drafts
+        layout = Layout._make([*(part[..., order] for part in parts), self._runner.tables.host])
+        self._read(layout, layout.positions, torch.cat(states)[order.tolist()], np.arange(len(order)))
+
+    def _read(self, layout: Layout, positions: np.ndarray, states: Tensor, kept: np.ndarray) -> None:
+        """Adds the tokens to the block's KV cache. All but the `kept` ones are rejected drafts."""
         tables = np.repeat(layout.page_starts[0], layout.counts)
 
         def places(at: np.ndarray) -> np.ndarray:
@@ -40,16 +85,8 @@ class Proposer:
 
         own = places(positions)
         self._run(layout, self._states_before(states, own, places(np.maximum(positions - 1, 0)), positions), [])
-        kept = np.flatnonzero(_accepted(step, slots, output))
         if pages := dict(zip((own[kept] // PAGE).tolist(), kept.tolist(), strict=True)):
             self._latest[list(pages)] = states[list(pages.values())]
-
-        if not step.proposals:
-            return {}
-        last = dict(zip(slots[kept].tolist(), kept.tolist(), strict=True))
-        ends = np.array([last[slot] for slot in step.proposals])
-        tokens = output.tokens[np.searchsorted(step.rows, ends)]
-        return self._draft(step.proposals, positions[ends] + 1, tokens, states[ends.tolist()])
 
     def _states_before(self, states: Tensor, own: np.ndarray, before: np.ndarray, positions: np.ndarray) -> Tensor:
         """`own` and `before` are places in the cache: each token's, and that of the token before it."""
@@ -94,7 +131,7 @@ class Proposer:
 def _accepted(step: Step, slots: np.ndarray, output: StepOutput) -> np.ndarray:
     """For each token, whether it stays. One that follows a sampled row of its own sequence is a draft."""
     accepted = np.ones(step.n_tokens, bool)
-    is_followed = (step.given == SAMPLE) & (np.append(slots[1:], -1)[step.rows] == slots[step.rows])
+    is_followed = (step.given == SAMPLE) & (np.diff(slots, append=-1)[step.rows] == 0)
     for at, token in zip(step.rows[is_followed].tolist(), output.tokens[is_followed].tolist(), strict=True):
         accepted[at + 1] = accepted[at] and step.tokens[at + 1] == token
     return accepted

@@ -28,14 +28,14 @@ def ladder_for(job: Job, stage: Stage, kernels: Kernels, pages: int, prompts: bo
 def reads_chunks(stage: Stage, kernels: Kernels, cache_dtype: torch.dtype, device: torch.device) -> bool:
     """Whether a step with a prompt looks at its chunks on the host. A recording cannot follow what it does then."""
     batch = Batch.of([Chunk([0] * 3, 0, [0]), Chunk([0] * 2, 0, [1])], device)
-    chunks, cache = _Watched(batch.source), stage.allocate_cache(2, cache_dtype, device, zeroed=True)
+    chunks, cache = _NotingReads(batch.source), stage.allocate_cache(2, cache_dtype, device, zeroed=True)
     hidden = torch.zeros(batch.n_tokens, stage.width, device=device)
     rows = None if stage.head is None else [batch.n_tokens - 1]
     stage(hidden, replace(batch, source=chunks), cache, kernels, lambda _: None, rows)
     return chunks.were_read
 
 
-class _Watched(Sequence[Chunk]):
+class _NotingReads(Sequence[Chunk]):
     def __init__(self, chunks: Sequence[Chunk]) -> None:
         self._chunks, self.were_read = chunks, False
 

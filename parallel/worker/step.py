@@ -20,7 +20,7 @@ NEVER = -1e30  # as a bias. It is finite, so that a grammar which allows nothing
 Likeliest = list[tuple[int, float]]  # tokens and their log-probabilities, best first
 Detail = Likeliest | np.ndarray
 
-_STEP_HEADER, _OUTPUT_HEADER = struct.Struct("<6i"), struct.Struct("<2q")
+_STEP_HEADER, _OUTPUT_HEADER = struct.Struct("<6i"), struct.Struct("<2qd")
 _CHUNK_FIELDS, _CHANGE_FIELDS = 6, 4
 
 
@@ -135,6 +135,7 @@ class StepOutput:
     logprobs: np.ndarray  # float64; not finite if any logit was not
     details: dict[int, Detail] = field(default_factory=dict)  # the likeliest tokens, or a vector, where asked for
     drafts: dict[int, list[int]] = field(default_factory=dict)  # by request slot, for `Step.proposals`
+    draft_seconds: float = 0.0  # that those took
 
     @classmethod
     def blank(cls, rows: int) -> Self:
@@ -147,18 +148,18 @@ class StepOutput:
     def encode(self) -> bytes:
         vectors = [detail for detail in self.details.values() if isinstance(detail, np.ndarray)]
         index = [(row, len(each) if isinstance(each, np.ndarray) else each) for row, each in self.details.items()]
-        header = _OUTPUT_HEADER.pack(len(self.tokens), sum(map(len, vectors)))
+        header = _OUTPUT_HEADER.pack(len(self.tokens), sum(map(len, vectors)), self.draft_seconds)
         arrays = (array.tobytes() for array in (self.logprobs, self.tokens, *vectors))
         return b"".join([header, *arrays, _json(index, list(self.drafts.items()))])
 
     @classmethod
     def decode(cls, data: bytes) -> Self:
-        rows, values = _OUTPUT_HEADER.unpack_from(data)
+        rows, values, draft_seconds = _OUTPUT_HEADER.unpack_from(data)
         reader = _Reader(data, _OUTPUT_HEADER.size)
         logprobs = reader.array(np.float64, rows)
         output, vectors = cls(reader.array(np.int32, rows), logprobs), reader.array(np.float32, values)
         index, drafts = reader.rest() or ([], [])
-        output.drafts = dict(drafts)
+        output.drafts, output.draft_seconds = dict(drafts), draft_seconds
         for row, entry in index:
             if isinstance(entry, int):
                 output.details[row], vectors = vectors[:entry].copy(), vectors[entry:]

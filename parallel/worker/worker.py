@@ -95,7 +95,8 @@ class Worker:
             self._runner = self.model.runner(pages, self.all_reduce, ladder)
             self._slots = RequestSlots(self.runner.tables, samples=self.model.stage.head is not None)
             if self.model.stage.predictor is not None:
-                self._proposer = Proposer(self.model, self.runner, self._slots, self.all_reduce, self._all_gather)
+                collectives = self.all_reduce, self._all_gather
+                self._proposer = Proposer(self.model, self.runner, self._slots, *collectives, self.job.step_tokens)
 
     @remote
     def record(self, prompts: bool) -> str | None:
@@ -166,6 +167,9 @@ class Worker:
         fill_in = self._queued.filling_in(step) if step.waits_for and self._queued else None
         self._queued = None
         with model.memory_for(f"a step of {step.n_tokens} tokens"):
+            if self._proposer is not None:
+                with self.stopwatch.running():
+                    self._proposer.before(step)
             layout = slots.apply(step)
             hidden = None if links.previous is None else links.receive(step.n_tokens, model.stage.width)
             with self.stopwatch.running():
@@ -196,7 +200,7 @@ class Worker:
         with self.model.memory_for(f"a step of {step.n_tokens} tokens"), self.stopwatch.running():
             output = ready.output()
             if self._proposer is not None:
-                output.drafts = self._proposer.propose(step, layout, ready.all_states(), output)
+                self._proposer.propose(step, layout, ready.all_states(), output)
         self._check_files()
         return output
 

@@ -1,4 +1,6 @@
 import json
+import os
+from pathlib import Path
 
 import pytest
 
@@ -26,7 +28,8 @@ def test_a_seeded_run_gives_the_same_tokens_on_every_mapping_whatever_the_batch_
     expected = [alone] * len(cases) + [draw(hybrid | {"engine": {"max_seqs": 1, "prefix_cache": False}})] * len(ways)
     cases += [hybrid | {"mapping": {split: 2}, "engine": engine} for split, engine in ways]
     (tmp_path / "cases.json").write_text(json.dumps(cases))
-    done = run(*torchrun(2), draw_on_mappings.__file__, "cases.json", "answers.json", cwd=tmp_path)
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}  # for `tests`
+    done = run(*torchrun(2), draw_on_mappings.__file__, "cases.json", "answers.json", cwd=tmp_path, env=env)
     assert done.status == 0, done.err
     for case, wanted, answer in zip(cases, expected, json.loads((tmp_path / "answers.json").read_text()), strict=True):
         assert bool(answer["accepted"]) == ("draft" in case["engine"]), case

@@ -9,6 +9,7 @@ import pytest
 from launcher import Engine
 from tests import tiny
 from tests.adapting import expected_training, with_lora
+from tests.launcher.engine.stand_in import DraftsAll
 from tests.recipes import RECIPES
 from tests.zoo import EXACT, EXACT_TOLERANCE, FLOAT_KERNELS, NEW_TOKENS, PROMPT, TEXT
 
@@ -45,8 +46,9 @@ def test_offloaded(zoo, family, caplog):
 
 
 @each_family
-def test_drafts_eviction_and_the_prefix_cache_change_no_token(zoo, family):
+def test_drafts_eviction_and_the_prefix_cache_change_no_token(zoo, family, monkeypatch):
     """On a quantized file. The rows repeat themselves, so that there are drafts, and outgrow the cache together."""
+    monkeypatch.setattr("launcher.engine.loop.DraftPolicy", DraftsAll)
     path, rows = zoo.get(family, "Q4_0").path, [{"prompt_ids": TEXT[:20] * 2 + TEXT[n : n + 3]} for n in range(4)]
     crowded = {"draft": "ngram", "context": 128, "cache_tokens": 160}
     with (

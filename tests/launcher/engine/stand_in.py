@@ -9,10 +9,12 @@ import torch
 
 from launcher.engine.cache.manager import CacheManager
 from launcher.engine.chunking import ChunkingPolicy
+from launcher.engine.draft_policy import DraftPolicy
 from launcher.engine.drivers import Driver
 from launcher.engine.loop import Loop
 from launcher.engine.scheduler import Scheduler
 from launcher.engine.sequences import Generation
+from launcher.engine.speculation import Drafter, Speculator
 from launcher.settings import Limits, Sampling
 from models.batch import NO_STATE
 from models.page_tables import PageTables
@@ -126,6 +128,27 @@ class Workers:
         return int(self.replicas[0].paged[group].any((1, 2)).sum())
 
 
+class DraftsAll(DraftPolicy):
+    """In the place of a policy whose choices depend on the clock."""
+
+    def to_guess(self, sequences, most, backlog, beside_prompts):
+        return most
+
+    def to_catch_up(self, sequences):
+        return sequences
+
+    def to_verify(self, sequences, lengths):
+        return lengths
+
+
+class Guesser(Drafter):
+    def __init__(self, guess):
+        self.guess = guess
+
+    def __call__(self, sequences, most):
+        return self.guess(sequences, most)
+
+
 def make(
     depth=1,
     pages=1000,
@@ -135,6 +158,7 @@ def make(
     *,
     groups=(FULL,),
     drafter=None,
+    draft_policy=DraftsAll,
     looks_ahead=False,
     driver=Driver,
     most_idle=1000,
@@ -148,7 +172,12 @@ def make(
     sizes, slots = pool_sizes(job, groups, pages), min(seqs, request_slots(job, groups, pages))
     caches = [CacheManager(groups, sizes, slots, most_idle, limits.prefix_cache) for _ in range(replicas)]
     policy, workers = ChunkingPolicy(depth, overhead, on_cpu), Workers([Replica(groups, sizes, slots) for _ in caches])
-    return workers, Loop(workers, [Scheduler(c, limits, policy, drafter, looks_ahead) for c in caches], driver=driver)
+
+    def scheduler(cache):
+        speculator = drafter and Speculator(Guesser(drafter), draft_policy(limits.draft_tokens, overhead, True))
+        return Scheduler(cache, limits, policy, speculator, looks_ahead)
+
+    return workers, Loop(workers, list(map(scheduler, caches)), driver=driver)
 
 
 def generation(prompt, new, context=10**6, ignore_eos=True, presence_penalty=0.0, **options):

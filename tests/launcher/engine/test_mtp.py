@@ -12,6 +12,7 @@ from launcher.engine.runtime import Runtime
 from launcher.settings import Config, Sampling, validate
 from models.errors import UserError
 from parallel.worker import proposer
+from tests.launcher.engine.stand_in import DraftsAll
 from tests.predicting import Predicting
 from tests.zoo import EXACT_TOLERANCE, FLOAT_KERNELS, TEXT
 
@@ -76,6 +77,26 @@ def test_the_block_goes_on_from_the_last_token_that_was_accepted(predicting):
             gains.add(len(made.token_ids) - before)
             assert torch.allclose(seen[0], model.logits(made.tokens, 1)[0], atol=EXACT_TOLERANCE)
         assert gains >= {1, 4} and len(gains) > 2
+
+
+@pytest.mark.parametrize("family", ["qwen35moe", "deepseek4"])
+def test_while_no_drafts_are_wanted_the_block_reads_many_steps_at_once(predicting, family, monkeypatch):
+    model, passes = predicting(family), []
+    with started(model.path, draft="mtp", draft_tokens=1) as runtime:
+        runtime.loop.driver.cores[0].scheduler.looks_ahead = True  # as on a GPU
+        runtime.executor._worker.model.stage.predictor.register_forward_hook(lambda *_: passes.append(None))
+        seen, sampling = spied_logits(runtime), Sampling(40, ignore_eos=True)
+        for made in (sequences := [runtime.generation(0, ids, sampling, 1) for ids in (TEXT[:10], TEXT[3:8])]):
+            runtime.loop.add(made)
+        with monkeypatch.context() as patch:
+            patch.setattr(DraftsAll, "to_guess", lambda *_: 0)
+            for _ in range(25):
+                runtime.loop.step()
+        assert len(passes) <= 4 and not seen
+        while not seen:
+            runtime.loop.step()
+        runtime.loop.settle()
+        assert torch.allclose(seen[0], model.logits(sequences[0].tokens, 1)[0], atol=EXACT_TOLERANCE)
 
 
 @pytest.mark.parametrize("family", ["qwen35moe", "deepseek-v3"])

@@ -14,7 +14,7 @@ from launcher.engine.sequences import Scoring
 from models.state.groups import FULL
 from models.state.paged import PAGE
 from parallel.worker.step import PENDING, Step
-from tests.launcher.engine.stand_in import HYBRIDS, answer, finish, generation, make, solo
+from tests.launcher.engine.stand_in import HYBRIDS, DraftsAll, answer, finish, generation, make, solo
 
 
 @pytest.mark.parametrize("seed", [*range(30), *(pytest.param(n, marks=pytest.mark.slow) for n in range(30, 400))])
@@ -25,8 +25,16 @@ def test_every_sequence_gets_its_solo_answer_whatever_else_happens(seed, monkeyp
     def drafter(sequences, most):
         return [[token + (pick.random() < 0.15) for token in solo(s, pick.randint(0, most))] for s in sequences]
 
+    class Fickle(DraftsAll):
+        def to_guess(self, sequences, most, backlog, beside_prompts):
+            return pick.choice([0, most, most])
+
     pages, tokens, seqs = pick.choice([5, 6, 9, 40]), pick.choice([1, 3, 16, 200]), pick.choice([1, 3, 32])
-    drafts = {"drafter": drafter, "draft": "ngram"} if seed % 2 else {}
+    drafts = (
+        {"drafter": drafter, "draft": "ngram", "draft_policy": Fickle if seed % 4 == 1 else DraftsAll}
+        if seed % 2
+        else {}
+    )
     options = {"groups": pick.choice([[FULL], *HYBRIDS.values()]), "looks_ahead": pick.random() < 0.7, **drafts}
     options |= {"most_idle": seed % 7, "prefix_cache": seed % 11 > 0, "context": 5 * PAGE}
     workers, loop = make(pick.randint(1, 4), pages, tokens, seqs, pick.randint(1, 2), **options)
