@@ -58,6 +58,7 @@ class DraftPolicy:
         self._is_autoregressive = is_autoregressive
         self.acceptance, self._costs, self._budget = Acceptance(most), StepCosts(overhead), DraftBudget()
         self._pass_times: deque[float] = deque(maxlen=5)
+        self._usual_pass: float | None = None
         self._catch_up_times: deque[float] = deque(maxlen=3)  # for each token
         self._in_flight: WeakSet[TimedStep] = WeakSet()  # a step that failed is never completed
         self._forgone = 0.0  # seconds, for want of a recording
@@ -202,10 +203,11 @@ class DraftPolicy:
             self._catch_up_times.append(max(0.0, extra) / step.caught_up)
         elif step.passes:
             self._pass_times.append(step.draft_seconds / step.passes)
+            if len(self._pass_times) > 1:  # the first warms up
+                self._usual_pass = median_low(self._pass_times)
 
     def _pass_time(self, unknown: float) -> float:
-        """The first pass warms up, so that it takes two to know."""
-        return median_low(self._pass_times) if len(self._pass_times) > 1 else unknown
+        return unknown if self._usual_pass is None else self._usual_pass
 
     def _shorten_probe(self, step: TimedStep, missed: float, plain: float) -> None:
         """A slower drafter must be right more often, and so fewer misses rule it out."""

@@ -25,6 +25,8 @@ class Lookup(Drafter):
         text, lead = self._texts.get(sequence, ""), len(sequence.adapter.lead)
         text += "".join(chr(token % sys.maxunicode) for token in sequence.tokens[len(text) :])
         self._texts[sequence] = text
+        if text.rfind(text[-min(_TRUST) :], lead, -1) < 0:  # the usual case, which so takes one search
+            return []
         for length, trusted in _TRUST.items():
             if (found := text.rfind(text[-length:], lead, -1)) >= 0:
                 count, start = min(most, trusted), found + length
