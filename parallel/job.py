@@ -45,6 +45,7 @@ class Job:
     mtp: bool = False  # the last stage drafts, with the prediction block
     share_gpus: bool = False
     all_reduce: str = "auto"
+    repack: bool = True
     measure: bool = False  # each device's bandwidth and matmul rate
 
     @property

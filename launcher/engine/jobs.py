@@ -36,6 +36,7 @@ def job_for(config: Config, family: Family, device: str, adapters: tuple[Path, .
         adapters=adapters,
         share_gpus=config.share_gpus,
         all_reduce=config.all_reduce,
+        repack=config.repack,
         measure=config.task == "bench",
     )
 

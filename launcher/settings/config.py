@@ -63,6 +63,7 @@ class Config:
     threads: int | None = key(None, "CPU threads a rank; null shares out the cores", ge=1, le=1024)
     dtype: str = one_of("auto", "bfloat16", "float16", "float32")
     kernels: str = one_of("auto", "reference", "cpu", "triton")
+    repack: bool = key(True, "on a CPU with memory to spare, copy the weights into a quicker layout")
     mapping: MappingRequest = field(default_factory=MappingRequest)
     memory: MemoryRequest = field(default_factory=MemoryRequest)
     placement: Any = key(None, "rules for what is offloaded: a preset, or a YAML file", Form.PRESET_OR_FILE)

@@ -15,7 +15,7 @@ ENGINE = "Engine"  # the Python API, in place of a task
 
 # A name stands for a key, or for a whole group.
 _RESOURCES = (
-    *("device", "share_gpus", "all_reduce", "threads", "kernels", "mapping", "memory"),
+    *("device", "share_gpus", "all_reduce", "threads", "kernels", "repack", "mapping", "memory"),
     *("engine.max_batch_tokens", "engine.max_seqs", "engine.cache_tokens", "engine.prefix_cache"),
 )
 _NUMERICS = ("dtype", "placement", "engine.cache_type")

@@ -10,16 +10,17 @@ from models.offload.source import Source
 from models.offload.streamer import Streamer
 from models.offload.weight import Offloaded
 from models.stage import Stage, weights_of
-from models.weights.loader import Loader
+from models.weights.loader import Loader, Repack
+from models.weights.packed import Repacked
 from models.weights.slices import Weight
 
 
 def load_weights(
-    stage: Stage, residency: Residency, device: torch.device, private: bool
+    stage: Stage, residency: Residency, device: torch.device, private: bool, repack: Repack | None
 ) -> tuple[list[Source], Streamer | None]:
     """With `private`, a CPU rank copies its resident weights, as a GPU would, and does not use the mapped file."""
     away: set[Weight] = {item.matrix for item in residency.away}
-    loader = Loader(device, resident=True, private=private)
+    loader = Loader(device, resident=True, private=private, repack=repack)
     for weight in (*weights_of(stage), *stage.predictor_weights):
         if weight not in away:
             loader.load(weight)
@@ -34,6 +35,6 @@ def load_weights(
             on_host[way.paged].load(matrix)
             sources.append(source := Source(item, way, on_host[way.paged]))
             matrix.packed = Offloaded(matrix.packed.data, matrix.packed.type, source, streamer, range(source.sizes[0]))
-        if read_in and matrix.usage and matrix.packed.data.is_cpu:
+        if read_in and matrix.usage and matrix.packed.data.is_cpu and not isinstance(matrix.packed, Repacked):
             matrix.packed.data.flatten(-2)[..., :: mmap.PAGESIZE].sum()
     return sources, streamer

@@ -23,7 +23,7 @@ from models.ops.reference.kernels import ReferenceKernels
 from models.ops.rotary import Rotation
 from models.ops.sparse import Entries, best_entries
 from models.state.paged import PAGE, LayerCache
-from models.weights.packed import Packed
+from models.weights.packed import Packed, Repacked
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +92,11 @@ def _with_weights(call: Call, parts: list[Packed]) -> Call:
     return call.with_arguments(**{name: value for name, value in changes.items() if name in call.arguments})
 
 
+def _part(weight: Packed, *index: slice) -> Packed:
+    """Repacked if the weight is. Of one that is offloaded, it is the host's data."""
+    return weight[index] if isinstance(weight, Repacked) else Packed(weight.data[index], weight.type)
+
+
 def _are_close(results: Sequence[Tensor], references: Sequence[Tensor]) -> bool:
     """The scale is that of all the variants, since one may have a single value. A damaged weight's NaN is no fault."""
     if [result.shape for result in results] != [reference.shape for reference in references]:
@@ -149,7 +154,7 @@ class _Variants:
     def _products(self, call: Call) -> Iterator[Call]:
         given, x = call.arguments, call.arguments["x"]
         slots = given["chosen"].shape[1] if "chosen" in given else min(2, x.shape[1]) if x.ndim == 3 else 1
-        stacks = [Packed(each.data[:slots] if each.data.ndim == 3 else each.data, each.type) for each in call.weights]
+        stacks = [_part(each, slice(slots if each.data.ndim == 3 else None)) for each in call.weights]
         matrices = stacks[0].shape[0] if stacks[0].data.ndim == 3 else 1
         for tokens, rows in self._kernels.probes(max(1, slots), max(1, matrices)):
             if rows > _COMPARED_ROWS and (call.operation not in _DENSE or rows > stacks[0].shape[0]):
@@ -218,7 +223,8 @@ class _Variants:
 
     def _slice(self, weight: Packed, rows: int) -> Packed:
         """A back end may have other code for a multiple of 16 rows, so the slice has the whole's remainder."""
-        return Packed(weight.data[..., : rows + weight.shape[-2] % 16, :].to(self._device), weight.type)
+        part = _part(weight, *[slice(None)] * (weight.data.ndim - 2), slice(rows + weight.shape[-2] % 16))
+        return replace(part, data=part.data.to(self._device))
 
     def _ids(self, held: int, tokens: int, slots: int) -> Tensor:
         """Distinct in each row. They are the ids from 1 that are held, and a few around them that are not."""

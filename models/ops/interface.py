@@ -75,6 +75,10 @@ class Kernels(ABC):
         """Sizes that between them reach every kernel of a product in which a token takes `slots` of the `matrices`."""
         return [Probe(1), Probe(5)]
 
+    def repack(self, weight: Packed, release: Callable[[], None]) -> Packed | None:
+        """The weight in a form that is quicker to read, if there is one. `release` unmaps what has been read so far."""
+        return None
+
     @abstractmethod
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
         """[T] -> [T, E]. `table` holds the ids from `first` on; any other id gives zeros."""

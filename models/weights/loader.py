@@ -3,6 +3,8 @@
 import math
 import mmap
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,16 +22,22 @@ _READ_AHEAD = 1 << 20  # Linux reads little more than this for one call, however
 _COPIED_AT_ONCE = 32 << 20  # of the file, which counts as the process's memory while it is mapped
 _MAPPED_AROUND = 2 << 20  # a fault can map this much of the page cache next to it
 
+Repack = Callable[[Packed, Callable[[], None]], Packed | None]
+
 
 class Loader:
     """On a CPU, weights are views of the mapped file, which ranks and later runs share through the page cache.
 
     `resident` says that the rank's slice fits in memory. Only then are column cuts copied, so that they are contiguous
-    and the pages of other ranks' columns can be let go. With `private`, every weight is copied, as it is to a card.
+    and the pages of other ranks' columns can be let go. With `private`, every weight is copied, as it is to a GPU.
+    `repack` is a back end's, and is offered each matrix that every step reads.
     """
 
-    def __init__(self, device: torch.device, resident: bool, private: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, resident: bool, private: bool = False, repack: Repack | None = None
+    ) -> None:
         self.device, self.resident, self._private = device, resident, private or device.type != "cpu"
+        self._repack = repack
         self._transfer = Tensor.copy_ if device.type == "cpu" else Staging(device).copy
         self._files: dict[Path, mmap.mmap] = {}
         self._wholes: dict[tuple[Path, int, int], Tensor] = {}
@@ -46,7 +54,7 @@ class Loader:
         elif isinstance(weight, Vector):
             weight.values = dequantize(Packed(self._copy(part), part.type))
         elif isinstance(weight, Matrix):
-            weight.packed = Packed(self._matrix(weight), part.type)
+            weight.packed = self._repacked(weight) or Packed(self._matrix(weight), part.type)
 
     def read_ahead(self, info: TensorInfo, view: Tensor) -> None:
         """Have the disk start on a view that `load` gave."""
@@ -58,6 +66,12 @@ class Loader:
         """Unmap a tensor's pages. They stay in the page cache for as long as the host can spare them."""
         lead = info.offset % _MAPPED_AROUND
         self._advise(info.path, mmap.MADV_DONTNEED, info.offset - lead, lead + info.nbytes + _MAPPED_AROUND)
+
+    def _repacked(self, weight: Matrix) -> Packed | None:
+        part, info = weight.slice, weight.slice.tensors[0]
+        if self._repack is None or not weight.usage or len(part.tensors) > 1 or not part.nbytes:
+            return None
+        return self._repack(Packed(self._view(info, part.shape, part.ranges), part.type), partial(self.release, info))
 
     def _matrix(self, weight: Matrix) -> Tensor:
         part = weight.slice

@@ -33,3 +33,20 @@ class Packed:
         One that is offloaded has several, which may be on the host, and each is valid until the next is asked for.
         """
         yield tuple(slice(0, size) for size in self.data.shape[:-1]), self
+
+
+@dataclass(frozen=True)
+class Repacked(Packed):
+    """A weight with a copy that is rearranged for one instruction set's CPU kernels, which read only that.
+
+    `data` stays a view of the file, for any other reader. Its pages take no memory until they are read.
+    """
+
+    panels: Tensor  # of the shape of `data`, with its rows interleaved in groups
+
+    def __getitem__(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> Packed:
+        parts = index if isinstance(index, tuple) else (index,)
+        rows = parts[-1] if len(parts) == self.data.dim() - 1 else slice(None)
+        if isinstance(index, Tensor) or not isinstance(rows, slice) or rows.start or rows.step:
+            return super().__getitem__(index)
+        return Repacked(self.data[index], self.type, self.panels[index])

@@ -1,5 +1,6 @@
 """What one rank holds of a model: its device, its kernels and its loaded stage."""
 
+import math
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -56,7 +57,8 @@ class LoadedStage:
             self.kernels = select_kernels(job.kernels, self.device, self.dtype)
             self.records = not isinstance(self.kernels, ReferenceKernels)
             private = not footprint.budget.device_is_host
-            sources, self._streamer = load_weights(self.stage, footprint.residency, self.device, private)
+            repack = self.kernels.repack if footprint.repacks and memory.address_space_left() == math.inf else None
+            sources, self._streamer = load_weights(self.stage, footprint.residency, self.device, private, repack)
             if self._streamer is not None:
                 stack.callback(self._streamer.close)
             calls = trace(self.stage, self.cache_dtype, self.device)

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -24,9 +25,12 @@ from models.ops.rotary import Rotation
 from models.ops.routing import Routing
 from models.ops.scaling import GELU, Gating
 from models.state.paged import LayerCache, Pages, parts_of
-from models.weights.packed import Packed
+from models.weights.packed import Packed, Repacked
 
 logger = logging.getLogger(__name__)
+
+_BAND = 32  # rows: a multiple of every instruction set's BAND
+_REPACKED_AT_ONCE = 16 << 20  # bytes of the file, which count as the process's memory while they are mapped
 
 
 class CpuKernels(RecurrentForms, SparseForms, Kernels):
@@ -39,10 +43,25 @@ class CpuKernels(RecurrentForms, SparseForms, Kernels):
         self._player = Player(library)
         # A replay overwrites its pool whatever lives there, so eager results need one of their own.
         self._eager_pool, self._recorded_pool = Pool(), Pool()
+        self._weight_pool = Pool()
         self._recording: Recording | None = None
 
     def offers(self, need: Need) -> bool:
         return super().offers(need) if isinstance(need[1], tuple) else self._library.has_type(self.path, need[1])
+
+    def repack(self, weight: Packed, release: Callable[[], None]) -> Repacked | None:
+        if not weight.data.numel() or not self._library.repacks(self.path, weight.type):
+            return None
+        stack = _as_stack(weight.data)
+        matrices, rows, size = stack.shape
+        panels = self._weight_pool.empty((matrices, rows + -rows % _BAND, size), torch.uint8)
+        together, step = max(1, _REPACKED_AT_ONCE // stack.stride(0)), _REPACKED_AT_ONCE // stack.stride(1)
+        step += _BAND - step % _BAND
+        for first, row in product(range(0, matrices, together), range(0, rows, step)):
+            part = slice(first, first + together), slice(row, row + step)
+            self._run("repack", panels[part], *self._weight(Packed(stack[part], weight.type)))
+            release()
+        return Repacked(weight.data, weight.type, panels[:, :rows] if weight.data.dim() == 3 else panels[0, :rows])
 
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
         out = self._empty(len(tokens), table.shape[1])
@@ -258,10 +277,10 @@ class CpuKernels(RecurrentForms, SparseForms, Kernels):
         self._run(operation, _with_heads(out), _with_heads(x), *arguments)
         return out
 
-    def _weight(self, weight: Packed) -> tuple[Packed, Tensor | None]:
+    def _weight(self, weight: Packed) -> tuple[Packed, Tensor | None, bool]:
         assert self._library.has_type(self.path, weight.type)
-        stack = weight if weight.data.dim() == 3 else Packed(weight.data[None], weight.type)
-        return stack, table_for(weight.type)
+        data = weight.panels if isinstance(weight, Repacked) else weight.data
+        return Packed(_as_stack(data), weight.type), table_for(weight.type), isinstance(weight, Repacked)
 
     def _empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return (self._eager_pool if self._recording is None else self._recorded_pool).empty(shape, dtype)
@@ -273,6 +292,10 @@ class CpuKernels(RecurrentForms, SparseForms, Kernels):
 
 def _with_heads(x: Tensor) -> Tensor:
     return x if x.dim() == 3 else x[:, None]
+
+
+def _as_stack(data: Tensor) -> Tensor:
+    return data if data.dim() == 3 else data[None]
 
 
 def _for_each(x: Tensor, chosen: Tensor) -> Tensor:

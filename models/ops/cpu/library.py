@@ -35,6 +35,9 @@ class Library:
     def has_type(self, path: str, number: int) -> bool:
         return self._ask(f"{path}_has_type", number)
 
+    def repacks(self, path: str, number: int) -> bool:
+        return self._ask(f"{path}_repacks", number)
+
     def address(self, operation: str) -> int:
         return ctypes.cast(getattr(self._c, f"ggufrun_{operation}"), ctypes.c_void_p).value or 0
 

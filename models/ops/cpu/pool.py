@@ -6,6 +6,7 @@ malloc hands large blocks back to the system, so each layer of a prefill would f
 import math
 import mmap
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,9 +19,12 @@ _ALIGNMENT = 64
 
 def map_memory(size: int) -> np.ndarray:
     try:
-        return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
         raise MemoryError(f"cannot allocate {size:,} bytes for the CPU kernels: {error}") from None
+    with suppress(AttributeError, OSError):  # only Linux has them, and not every build
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 @dataclass

@@ -22,38 +22,44 @@ typedef struct {
     vu unpacked[PANELS * DEPTH / 32 * 13];  // 32 columns take at most 8 + 2 scales + 1 of minima + 2 factors
 } BandScratch;
 
-INLINE Rows panel_of(Rows rows, int panel) { return (Rows){rows.data + panel * LANES * rows.stride, rows.stride}; }
+INLINE Rows panel_of(Rows rows, int panel) {
+    rows.data += panel * LANES * rows.stride;
+    return rows;
+}
+
+// The inputs of the next few of `count` tokens, and which loop takes them. Three are padded with the last one.
+INLINE int gather_inputs(const Token *tokens, int count, int64_t offset, const Word *x[TILE]) {
+    UNROLL for (int t = 0; t < TILE; t++) x[t] = (const Word *)tokens[least(t, count - 1)].x + offset;
+    return least(count, WIDTHS) - 1;
+}
 
 static void multiply_quantized(const Quantized *type, Rows rows, const Table *table, int64_t columns,
                                const Token *tokens, int count, BandScratch *scratch) {
     const Format f = type->format;
+    const Readers *readers = &type->readers[rows.repacked];
     const int64_t all = columns / f.block, step = DEPTH / f.block;
-    if (count == 1) {
-        for (int p = 0; p < PANELS; p++) {
-            scratch->results[0][p] = type->multiply_direct(panel_of(rows, p), table, all, tokens->x);
-        }
+    const Word *x[TILE];
+    MultiplyDirect *direct = count <= TILE ? readers->direct[gather_inputs(tokens, count, 0, x)] : NULL;
+    if (direct) {
+        for (int p = 0; p < PANELS; p++) direct((Rows[]){panel_of(rows, p)}, table, all, x, *scratch->results + p);
         return;
     }
-    memset(scratch->results, 0, count * sizeof *scratch->results);
+    memset(scratch->results, 0, round_up(count, TILE) * sizeof *scratch->results);
     // The next band is fetched in the order that it lies in, during the unpacking and the first few tiles.
-    const int fetching = least(count / TILE + count % TILE, FETCHING);
-    const int64_t fetches = groups_of(f) * lines_of_turn(f);  // a block, in each call
-    const int64_t pace = ceil_div(BAND * f.bytes, (PANELS + fetching) * fetches);
+    const int fetching = least(ceil_div(count, TILE), FETCHING);
+    const int64_t fetches = groups_of(f) * lines_of_group(f), pace = pace_of(f, PANELS, PANELS + fetching);
     const uint8_t *next = rows.data + BAND * rows.stride;
-    for (int64_t first = 0; first < all; first += step, rows.data += step * f.bytes) {
+    for (int64_t first = 0; first < all; first += step, rows.data = place_in(rows, step * f.bytes)) {
         const int64_t blocks = least(step, all - first);
         Ahead ahead = {next + first * BAND * f.bytes, pace};
         for (int p = 0; p < PANELS; p++, ahead.next += blocks * fetches * pace) {
-            type->unpack_panel(panel_of(rows, p), table, blocks, scratch->unpacked + p * unpacked_size(f), ahead);
+            vu *out = scratch->unpacked + p * unpacked_size(f);
+            readers->unpack_panel((Rows[]){panel_of(rows, p)}, table, blocks, out, ahead);
         }
-        for (int t = 0, call = 0; t < count; call++, ahead.next += blocks * fetches * pace) {
-            int width = count - t >= TILE ? TILE : 1;
-            const Word *x[TILE];
-            for (int i = 0; i < width; i++) x[i] = (const Word *)tokens[t + i].x + first * rounded_size(f);
-            if (call == fetching) ahead.step = 0;
-            MultiplyTile *multiply = width == TILE ? type->multiply_tile : type->multiply_token;
-            multiply(scratch->unpacked, blocks, x, scratch->results + t, ahead);
-            t += width;
+        for (int t = 0; t < count; t += TILE, ahead.next += blocks * fetches * pace) {
+            if (t == fetching * TILE) ahead.step = 0;
+            const int width = gather_inputs(tokens + t, count - t, first * rounded_size(f), x);
+            type->tile[width](scratch->unpacked, blocks, x, scratch->results + t, ahead);
         }
     }
 }

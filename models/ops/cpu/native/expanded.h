@@ -33,35 +33,42 @@ static void expand_panel(int64_t type, Rows rows, const Table *table, int64_t co
     const Format f = QUANTIZED[type].format;
     const int parts = parts_of(f);
     vu blocks[parts][PANELS * unpacked_size(f)];
-    for (int64_t column = 0; column < count; column += parts * f.block, rows.data += parts * f.bytes) {
-        QUANTIZED[type].unpack_panel(rows, table, parts, blocks[0], (Ahead){rows.data, 0});
+    for (int64_t column = 0; column < count; column += parts * f.block, rows.data = place_in(rows, parts * f.bytes)) {
+        QUANTIZED[type].readers[rows.repacked].unpack_panel(&rows, table, parts, blocks[0], (Ahead){rows.data, 0});
         for (int part = 0; part < parts; part++) expand_block(f, blocks[part], corner(out, 0, column + part * f.block));
     }
 }
 
 typedef struct {
     View out, tokens;    // [tokens, size], [tokens]
-    View weight, table;  // [1, ids, size]
+    Weight weight;       // [1, ids, size]
     int64_t first;
 } Embed;
 
 OPERATION(embed) {
     const Embed *e = arguments;
-    const int64_t size = e->out.size[1];
-    if (!reserve(thread, 0, padded(size) * sizeof(float))) return false;
+    const View *view = &e->weight.view;
+    const bool repacked = e->weight.repacked;
+    // A repacked row comes with its panel. Otherwise every lane reads the same row, and writes it to the same place.
+    const int64_t size = e->out.size[1], together = repacked ? LANES : 1;
+    if (!reserve(thread, 0, together * padded(size) * sizeof(float))) return false;
+    const Matrix values = {(float *)thread->own, repacked ? padded(size) : 0};
     EACH(token, thread, e->out.size[0]) {
-        int64_t row = *(int32_t *)at(&e->tokens, token, 0) - e->first;
-        Matrix values = {(float *)thread->own, 0};  // every lane reads the same row, and writes it to the same place
-        if (row < 0 || row >= e->weight.size[1]) memset(values.data, 0, size * sizeof(float));
-        else expand_panel(e->weight.type, (Rows){at(&e->weight, 0, row), 0}, table_of(&e->table), size, values);
-        memcpy(at(&e->out, token, 0), values.data, size * sizeof(float));
+        const int64_t row = *(int32_t *)at(&e->tokens, token, 0) - e->first;
+        if (row < 0 || row >= view->size[1]) {
+            memset(at(&e->out, token, 0), 0, size * sizeof(float));
+            continue;
+        }
+        const Rows rows = {at(view, 0, row - row % together), 0, repacked};
+        expand_panel(view->type, rows, table_of(&e->weight.table), size, values);
+        memcpy(at(&e->out, token, 0), row_of(values, row % together), size * sizeof(float));
     }
     return true;
 }
 
 typedef struct {
     View out, x;         // [tokens, heads, columns], [tokens, heads, rows]
-    View weight, table;  // [heads, rows, columns]
+    Weight weight;       // [heads, rows, columns]
 } TransposedProduct;
 
 enum { STRIP = 256, STRIP_ROWS = 32, STRIP_TOKENS = 96 };  // a strip of columns is whole blocks of any type
@@ -73,9 +80,9 @@ typedef struct {
 
 static void multiply_strip(const TransposedProduct *p, int64_t head, int64_t column, int64_t token,
                            StripScratch *scratch) {
-    const int64_t depth = p->weight.size[1], columns = least(STRIP, p->weight.size[2] - column);
+    const int64_t depth = p->weight.view.size[1], columns = least(STRIP, p->weight.view.size[2] - column);
     const int64_t tokens = least(STRIP_TOKENS, p->x.size[0] - token);
-    const int64_t skip = bytes_of(p->weight.type, column), bytes = bytes_of(p->weight.type, columns);
+    const int64_t skip = bytes_of(p->weight.view.type, column), bytes = bytes_of(p->weight.view.type, columns);
     Matrix sums = {*scratch->sums, STRIP_STRIDE}, weights = {*scratch->weights, STRIP_STRIDE};
     Matrix x = {at(&p->x, token, head), p->x.stride[0] / (int64_t)sizeof(float)};
     memset(sums.data, 0, tokens * sizeof *scratch->sums);
@@ -83,9 +90,10 @@ static void multiply_strip(const TransposedProduct *p, int64_t head, int64_t col
         int64_t count = least(STRIP_ROWS, depth - first);
         for (int64_t row = 0; row < count; row += LANES) {
             Rows rows = whole_rows(&p->weight, head, first + row, LANES, (uint8_t *)(scratch + 1));
-            rows.data += skip;
-            for (int r = 0; r < LANES; r++) prefetch(rows.data + (STRIP_ROWS + r) * rows.stride, bytes);
-            expand_panel(p->weight.type, rows, table_of(&p->table), columns, corner(weights, row, 0));
+            rows.data = place_in(rows, skip);
+            const int64_t gap = rows.repacked ? bytes : rows.stride;
+            for (int r = 0; r < LANES; r++) prefetch(rows.data + STRIP_ROWS * rows.stride + r * gap, bytes);
+            expand_panel(p->weight.view.type, rows, table_of(&p->weight.table), columns, corner(weights, row, 0));
         }
         gemm(sums, corner(x, 0, first), weights, tokens, columns, count, true);
     }
@@ -96,9 +104,9 @@ static void multiply_strip(const TransposedProduct *p, int64_t head, int64_t col
 
 OPERATION(transposed_product) {
     const TransposedProduct *p = arguments;
-    if (!reserve(thread, 0, sizeof(StripScratch) + LANES * row_bytes(&p->weight))) return false;
-    const int64_t strips = ceil_div(p->weight.size[2], STRIP), batches = ceil_div(p->x.size[0], STRIP_TOKENS);
-    EACH(item, thread, p->weight.size[0] * batches * strips) {
+    if (!reserve(thread, 0, sizeof(StripScratch) + LANES * row_bytes(&p->weight.view))) return false;
+    const int64_t strips = ceil_div(p->weight.view.size[2], STRIP), batches = ceil_div(p->x.size[0], STRIP_TOKENS);
+    EACH(item, thread, p->weight.view.size[0] * batches * strips) {
         int64_t head = item / strips / batches, token = item / strips % batches * STRIP_TOKENS;
         multiply_strip(p, head, item % strips * STRIP, token, (StripScratch *)thread->own);
     }

@@ -12,10 +12,13 @@ typedef struct {
     int run;           // values whose products are summed in 16 bits: run / 2 * |byte - offset| * 127 must fit
     int offset;
     bool minima;
+    int lead;  // bytes of a block before its 32-bit words (see repack.h), or NEVER
 } Format;
 
 // The run of types whose bytes are too large even for that. They are signed, with no offset.
 enum { SIGNED = 4 };
+// The lead of types that are not repacked: their time goes on look-ups or on single bits, not on loading.
+enum { NEVER = -1 };
 
 // VNNI takes only unsigned weights. NEON takes only signed ones, so the other types' bytes stay below 128.
 INLINE int run_of(Format f) { return WIDE_SUMS ? f.group : f.run; }

@@ -7,6 +7,7 @@
 #include "ngrams.h"
 #include "product.h"
 #include "recurrent.h"
+#include "repack.h"
 #include "route.h"
 #include "rowwise.h"
 #include "scaling.h"

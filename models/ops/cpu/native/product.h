@@ -6,7 +6,7 @@
 
 typedef struct {
     View out, x;         // [tokens, slots, size]; stride 0 for slots that share their input, or sum their results
-    View weight, table;  // [matrices, rows, columns]
+    Weight weight;       // [matrices, rows, columns]
     View bias;           // [rows]
     View chosen;         // [tokens, slots]; left out, slot s takes matrix s
     int64_t first;       // the number that `chosen` has for matrix 0
@@ -30,19 +30,19 @@ typedef struct {
 
 INLINE int64_t matrix_of(const Product *p, int64_t token, int64_t slot) {
     int64_t matrix = p->chosen.data ? *(int32_t *)at(&p->chosen, token, slot) - p->first : slot;
-    return matrix >= 0 && matrix < p->weight.size[0] ? matrix : -1;
+    return matrix >= 0 && matrix < p->weight.view.size[0] ? matrix : -1;
 }
 
 static bool reserve_plan(Thread *thread, const Product *p, Plan *plan) {
-    const int64_t tokens = p->x.size[0], slots = p->x.size[1], matrices = p->weight.size[0];
+    const int64_t tokens = p->x.size[0], slots = p->x.size[1], matrices = p->weight.view.size[0];
     plan->inputs = p->x.stride[1] ? slots : 1;
-    if (!is_float(p->weight.type)) {
-        Format f = QUANTIZED[p->weight.type].format;
-        plan->rounded_bytes = round_up(p->weight.size[2] / f.block * rounded_size(f) * sizeof(Word), LINE);
+    if (!is_float(p->weight.view.type)) {
+        Format f = QUANTIZED[p->weight.view.type].format;
+        plan->rounded_bytes = round_up(p->weight.view.size[2] / f.block * rounded_size(f) * sizeof(Word), LINE);
     }
     int64_t rounded = tokens * plan->inputs * plan->rounded_bytes;
     int64_t lists = (1 + matrices) * sizeof(int64_t) + matrices * sizeof(Job) + tokens * slots * sizeof(Token);
-    if (!reserve(thread, rounded + lists, sizeof(BandScratch) + BAND * row_bytes(&p->weight))) return false;
+    if (!reserve(thread, rounded + lists, sizeof(BandScratch) + BAND * row_bytes(&p->weight.view))) return false;
     plan->rounded = thread->shared;
     plan->job_count = (int64_t *)(thread->shared + rounded);
     plan->ends = plan->job_count + 1;
@@ -57,7 +57,7 @@ INLINE uint8_t *rounded_input(const Plan *plan, int64_t token, int64_t slot) {
 
 // A counting sort of the slots by matrix.
 static void list_jobs(const Product *p, const Plan *plan) {
-    const int64_t tokens = p->x.size[0], slots = p->x.size[1], matrices = p->weight.size[0];
+    const int64_t tokens = p->x.size[0], slots = p->x.size[1], matrices = p->weight.view.size[0];
     memset(plan->job_count, 0, (1 + matrices) * sizeof(int64_t));
     for (int64_t t = 0; t < tokens; t++) {
         for (int64_t s = 0, matrix; s < slots; s++) {
@@ -74,7 +74,7 @@ static void list_jobs(const Product *p, const Plan *plan) {
         for (int64_t s = 0, matrix; s < slots; s++) {
             if ((matrix = matrix_of(p, t, s)) < 0) continue;
             plan->tokens[plan->ends[matrix]++] = (Token){
-                .x = is_float(p->weight.type) ? at(&p->x, t, s) : rounded_input(plan, t, s),
+                .x = is_float(p->weight.view.type) ? at(&p->x, t, s) : rounded_input(plan, t, s),
                 .out = at(&p->out, t, s),
                 .share = p->shares.data ? *(float *)at(&p->shares, t, s) : 1,
             };
@@ -86,7 +86,7 @@ static void list_jobs(const Product *p, const Plan *plan) {
 static void prepare_token(const Product *p, const Plan *plan, int64_t token) {
     for (int64_t s = 0; plan->rounded_bytes && s < plan->inputs; s++) {
         if (plan->inputs > 1 && matrix_of(p, token, s) < 0) continue;
-        const Quantized *type = &QUANTIZED[p->weight.type];
+        const Quantized *type = &QUANTIZED[p->weight.view.type];
         type->round_row(at(&p->x, token, s), p->x.size[2] / type->format.block, (Word *)rounded_input(plan, token, s));
     }
     for (int64_t s = 0; s < (p->shares.data ? 1 : p->x.size[1]); s++) {
@@ -98,11 +98,12 @@ static void prepare_token(const Product *p, const Plan *plan, int64_t token) {
 static void run_band(Thread *thread, const Product *p, const Job *job, int64_t first_row) {
     BandScratch *scratch = (BandScratch *)thread->own;
     Rows rows = whole_rows(&p->weight, job->matrix, first_row, BAND, (uint8_t *)(scratch + 1));
-    const int64_t length = p->weight.size[1], stop = least(first_row + BAND, length);
+    const View *weight = &p->weight.view;
+    const int64_t length = weight->size[1], stop = least(first_row + BAND, length);
     for (int64_t done = 0; done < job->count; done += BATCH) {
         const Token *tokens = job->tokens + done;
         int count = least(BATCH, job->count - done);
-        multiply_band(p->weight.type, rows, table_of(&p->table), p->weight.size[2], tokens, count, scratch);
+        multiply_band(weight->type, rows, table_of(&p->weight.table), weight->size[2], tokens, count, scratch);
         for (int t = 0; t < count; t++) {
             for (int64_t i = first_row, panel = 0; i < stop; i += LANES, panel++) {
                 vf result = scratch->results[t][panel];
@@ -122,7 +123,7 @@ OPERATION(product) {
     EACH(token, thread, p->x.size[0]) prepare_token(p, &plan, token);
 
     // Jobs that add to the same results take turns, in the order of their matrices.
-    const int64_t bands = ceil_div(p->weight.size[1], BAND);
+    const int64_t bands = ceil_div(p->weight.view.size[1], BAND);
     barrier(thread);
     const int64_t jobs = *plan.job_count, together = p->shares.data ? 1 : jobs;
     for (int64_t done = 0; done < jobs; done += together) {

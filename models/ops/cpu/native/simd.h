@@ -47,18 +47,24 @@ INLINE vu move_bits(vu v, int from, int to) { return from < to ? v << (to - from
 #include "simd_x86.h"
 #endif
 
-// One row of a matrix in each lane.
+// One row of a matrix in each lane. `repacked` is a constant wherever rows are read: see repack.h.
 typedef struct {
     const uint8_t *data;
     int64_t stride;
+    bool repacked;
 } Rows;
+
+INLINE const uint8_t *place_in(Rows rows, int64_t offset) { return rows.data + offset * (rows.repacked ? LANES : 1); }
 
 // `count` 32-bit words of each row, a multiple of 4, from byte `offset` on.
 INLINE void load_words(Rows rows, int offset, int count, vu *words) {
     UNROLL for (int first = 0; first < count; first += 4) {
-        const uint8_t *data = rows.data + offset + 4 * first;
-        UNROLL for (int i = 0; i < 4; i++) words[first + i] = load_quads(data + i * rows.stride, 4 * rows.stride);
-        transpose_quads(words + first);
+        const uint8_t *data = place_in(rows, offset + 4 * first);
+        UNROLL for (int i = 0; i < 4; i++) {
+            if (rows.repacked) memcpy(words + first + i, data + i * sizeof(vu), sizeof(vu));
+            else words[first + i] = load_quads(data + i * rows.stride, 4 * rows.stride);
+        }
+        if (!rows.repacked) transpose_quads(words + first);
     }
 }
 
@@ -74,6 +80,16 @@ INLINE vu word_before(Rows rows, int offset) {
     load_words(rows, offset - 16, 4, words);
     return words[3];
 }
+
+// The 16 bits at `offset`, which begin a block or end it.
+INLINE vh half_at(Rows rows, int offset) {
+    if (!rows.repacked) return narrow(offset ? word_before(rows, offset + 2) >> 16 : word_from(rows, 0));
+    vh halves;
+    memcpy(&halves, place_in(rows, offset), sizeof halves);
+    return halves;
+}
+
+INLINE vu first_byte(Rows rows) { return field(rows.repacked ? (vu)load_bytes(rows.data) : word_from(rows, 0), 0, 8); }
 
 // The inverse of load_words, for 4 words. `stride` counts floats.
 INLINE void store_words(float *out, int64_t stride, vu words[4]) {

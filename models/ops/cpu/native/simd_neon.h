@@ -35,6 +35,11 @@ INLINE vu spread_bits(vu v, int nibble) {
 
 INLINE vu both_halves(vu v) { return (vu)vtrn1q_u16((uint16x8_t)v, (uint16x8_t)v); }
 
+INLINE vu two_bytes(vu v, int low, int high) {
+    vu order = (vu){0, 0x04040404, 0x08080808, 0x0c0c0c0c} + (0x80008000 | low | high << 16);
+    return (vu)vqtbl1q_u8((uint8x16_t)v, (uint8x16_t)order);
+}
+
 INLINE vi dot_halves(vu a, vu b) {
     int16x8_t left = (int16x8_t)a, right = (int16x8_t)b;
     return (vi)vpaddq_s32(vmull_s16(vget_low_s16(left), vget_low_s16(right)), vmull_high_s16(left, right));

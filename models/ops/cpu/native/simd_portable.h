@@ -40,6 +40,9 @@ INLINE vu spread_bits(vu v, int nibble) { return field(v, 4 * nibble, 4) * 0x002
 // The low half of each lane, in both halves.
 INLINE vu both_halves(vu v) { return (v & 0xffff) | v << 16; }
 
+// Two bytes of each lane, unsigned, in its halves.
+INLINE vu two_bytes(vu v, int low, int high) { return field(v, 8 * low, 8) | field(v, 8 * high, 8) << 16; }
+
 // In each lane, the sum of the products of the two signed halves.
 INLINE vi dot_halves(vu a, vu b) {
     return signed_field(a, 0, 16) * signed_field(b, 0, 16) + signed_field(a, 16, 16) * signed_field(b, 16, 16);

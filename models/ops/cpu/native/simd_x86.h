@@ -102,7 +102,7 @@ INLINE void transpose_quads(vu v[4]) {
 
 INLINE vu look_up(const uint8_t table[16], vu codes) { return (vu)X86(shuffle_epi8)(repeat_16(table), (xi)codes); }
 
-// Byte i of each lane becomes the lane's byte that byte i of `order` names.
+// Byte i of each lane becomes the lane's byte that byte i of `order` names, or 0 for 0x80.
 INLINE vu shuffle_in_lanes(vu v, uint32_t order) {
     static const uint32_t lane_starts[4] = {0, 0x04040404, 0x08080808, 0x0c0c0c0c};
     return (vu)X86(shuffle_epi8)((xi)v, (xi)((vu)repeat_16(lane_starts) + order));
@@ -114,6 +114,7 @@ INLINE vu spread_bits(vu v, int nibble) {
 }
 
 INLINE vu both_halves(vu v) { return shuffle_in_lanes(v, 0x01000100); }
+INLINE vu two_bytes(vu v, int low, int high) { return shuffle_in_lanes(v, 0x80008000 | low | high << 16); }
 INLINE vi dot_halves(vu a, vu b) { return (vi)X86(madd_epi16)((xi)a, (xi)b); }
 
 INLINE vsums dot_bytes(vsums sums, vu w, const uint32_t *word, int i) {

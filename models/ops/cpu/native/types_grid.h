@@ -74,7 +74,7 @@ UNPACK(IQ2_XXS) {
         points_of_eight(table, indices + g, codes);
         put_xxs_group(table, sink, g, codes, words[2 * g + 1]);
     }
-    put_factor(sink, low_f16(word_from(rows, 0)) * 0.125f);
+    put_factor(sink, f16_at(rows, 0) * 0.125f);
 }
 
 UNPACK(IQ2_XS) {
@@ -94,7 +94,7 @@ UNPACK(IQ2_XS) {
         apply_signs(table, with_parity(signs), codes);
         put_two_groups(sink, pair, codes, tail + 2);
     }
-    put_factor(sink, low_f16(word_from(rows, 0)) * 0.125f);
+    put_factor(sink, f16_at(rows, 0) * 0.125f);
 }
 
 UNPACK(IQ2_S) {
@@ -107,7 +107,7 @@ UNPACK(IQ2_S) {
         apply_signs(table, words[8 + pair], codes);
         put_two_groups(sink, pair, codes, words + 18);
     }
-    put_factor(sink, low_f16(word_from(rows, 0)) * 0.125f);
+    put_factor(sink, f16_at(rows, 0) * 0.125f);
 }
 
 UNPACK(IQ3_XXS) {
@@ -119,7 +119,7 @@ UNPACK(IQ3_XXS) {
         UNROLL for (int i = 0; i < 2; i++) points_of_four(table, indices + 2 * g + i, codes + 4 * i);
         put_xxs_group(table, sink, g, codes, words[16 + g]);
     }
-    put_factor(sink, low_f16(word_from(rows, 0)) * 0.25f);
+    put_factor(sink, f16_at(rows, 0) * 0.25f);
 }
 
 UNPACK(IQ3_S) {
@@ -133,7 +133,7 @@ UNPACK(IQ3_S) {
         apply_signs(table, words[18 + g], codes);
         put_group(sink, g, codes, odd_scale(words + 26, g));
     }
-    put_factor(sink, low_f16(word_from(rows, 0)));
+    put_factor(sink, f16_at(rows, 0));
 }
 
 // In both IQ1 types a value is code - 1 +- 1/8, which in eighths is 8 * code - 7 or 8 * code - 9.
@@ -152,7 +152,7 @@ UNPACK(IQ1_S) {
         }
         put_minima(sink, pair, (vu)((vpairs)scales * (vpairs)((rest >> 14 & 0x00020002) + 0x00070007)));
     }
-    vf factor = low_f16(word_from(rows, 0));
+    vf factor = f16_at(rows, 0);
     put_factors(sink, factor, factor * -0.125f);
 }
 

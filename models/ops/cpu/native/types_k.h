@@ -2,7 +2,7 @@
 #pragma once
 #include "sink.h"
 
-INLINE vu byte_pair(const vu *words, int pair) { return byte_of(words, 2 * pair) | byte_of(words, 2 * pair + 1) << 16; }
+INLINE vu byte_pair(const vu *words, int pair) { return two_bytes(words[pair / 2], pair % 2 * 2, pair % 2 * 2 + 1); }
 
 // byte_fields, moved up to bit `to` of each byte with a single shift.
 INLINE vu move_byte_fields(vu v, int shift, int count, int to) {
@@ -27,7 +27,7 @@ UNPACK(Q2_K) {
         UNROLL for (int plane = 0; plane < 4; plane++) {
             int group = two_bit_group(quarter, plane);
             two_bit_values(words, plane, values);
-            put_group(sink, group, values, byte_of(scales, group));
+            put_group_scaled_by_byte(sink, group, values, scales);
         }
     }
     UNROLL for (int pair = 0; pair < 8; pair++) put_minima(sink, pair, byte_pair(minima, pair));
@@ -51,7 +51,7 @@ UNPACK(Q3_K) {
             put_group(sink, group, values, byte_of(scales, group) - 32);
         }
     }
-    put_factor(sink, high_f16(word_before(rows, 110)));
+    put_factor(sink, f16_at(rows, 108));
 }
 
 // Q4_K, and Q5_K, which has 32 bytes of fifth bits between the same head and the same nibbles.
@@ -60,6 +60,7 @@ INLINE void put_k_nibbles(Rows rows, bool five, Sink *sink) {
     load_words(rows, 0, 4, head);
     scales[0] = byte_fields(head[1], 0, 6), scales[1] = byte_fields(head[3], 0, 4) | byte_fields(head[1], 6, 2) << 4;
     minima[0] = byte_fields(head[2], 0, 6), minima[1] = byte_fields(head[3], 4, 4) | byte_fields(head[2], 6, 2) << 4;
+    const vf factor = early(low_f16(head[0])), minimum_factor = early(-high_f16(head[0]));
     if (five) load_words(rows, 16, 8, fifth);
     UNROLL for (int pair = 0; pair < 4; pair++) {
         load_words(rows, (five ? 48 : 16) + 32 * pair, 8, words);
@@ -69,11 +70,11 @@ INLINE void put_k_nibbles(Rows rows, bool five, Sink *sink) {
                 values[i] = byte_fields(words[i], 4 * half, 4);
                 if (five) values[i] |= move_byte_fields(fifth[i], group, 1, 4);
             }
-            put_group(sink, group, values, byte_of(scales, group));
+            put_group_scaled_by_byte(sink, group, values, scales);
         }
         put_minima(sink, pair, byte_pair(minima, pair));
     }
-    put_factors(sink, low_f16(head[0]), -high_f16(head[0]));
+    put_factors(sink, factor, minimum_factor);
 }
 
 UNPACK(Q4_K) { put_k_nibbles(rows, false, sink); }
@@ -98,7 +99,7 @@ UNPACK(Q6_K) {
             }
         }
     }
-    put_factor(sink, high_f16(word_before(rows, 210)));
+    put_factor(sink, f16_at(rows, 208));
 }
 
 // A byte is a fraction of 256 in base 3. Each call takes the leading digits away from four of them.
@@ -121,7 +122,7 @@ UNPACK(TQ1_0) {
     vu last = word_before(rows, 52);
     UNROLL for (int i = 0; i < 4; i++) values[i] = next_digits(&last);
     put_group(sink, 15, values, splat(1));
-    put_factor(sink, high_f16(word_before(rows, 54)));
+    put_factor(sink, f16_at(rows, 52));
 }
 
 UNPACK(TQ2_0) {
@@ -133,5 +134,5 @@ UNPACK(TQ2_0) {
             put_group(sink, 4 * half + plane, values, splat(1));
         }
     }
-    put_factor(sink, high_f16(word_before(rows, 66)));
+    put_factor(sink, f16_at(rows, 64));
 }

@@ -35,12 +35,7 @@ INLINE void put_factor_and_minimum(Rows rows, Sink *sink) {
     put_factors(sink, low_f16(head), high_f16(head));
 }
 
-// Converting it takes long, so that starts before the block's few values.
-INLINE vf leading_factor(Rows rows) {
-    vf factor = low_f16(word_from(rows, 0));
-    PIN(factor);
-    return factor;
-}
+INLINE vf leading_factor(Rows rows) { return early(f16_at(rows, 0)); }
 
 UNPACK(Q4_0) {
     vf factor = leading_factor(rows);
@@ -91,7 +86,7 @@ UNPACK(IQ4_XS) {
 UNPACK(MXFP4) {
     put_levels(rows, 1, table, sink, 0, splat(1));
     // The factor is 2^(exponent - 128), which is subnormal for exponents 0 and 1.
-    vu exponent = field(word_from(rows, 0), 0, 8);
+    vu exponent = first_byte(rows);
     put_factor(sink, (vf)max_ints((vi)((exponent - 1) << 23), (vi)(((exponent & 1) + 1) << 21)));
 }
 
