@@ -18,7 +18,7 @@ from models.ops.attention import attention
 from models.ops.interface import Kernels
 from models.ops.reference.kernels import ReferenceKernels
 from models.state.paged import PAGE, LayerCache
-from models.weights.packed import Packed
+from models.weights.packed import BAND, Packed
 
 _MOST_VALUES = 1 << 24  # of one matrix that a backward product is given at a time
 
@@ -145,13 +145,13 @@ def _pieces(weight: Packed, device: torch.device) -> Iterator[tuple[slice, slice
     """A matrix or a stack as small stacks on `device`, each with its matrices and rows."""
     if 0 in weight.shape:
         return
-    step = max(1, _MOST_VALUES // weight.shape[-1])
+    step = max(1, _MOST_VALUES // weight.shape[-1] // BAND) * BAND  # so that a repacked weight's parts are too
     for (*matrices, rows), piece in weight.pieces():
-        data = piece.data if matrices else piece.data[None]
-        for start in range(0, data.shape[1], step):
-            part = data[:, start : start + step].to(device)
+        stack = piece if matrices else piece[None]
+        for start in range(0, stack.shape[1], step):
+            part = stack[:, start : start + step].to(device)
             own = slice(rows.start + start, rows.start + start + part.shape[1])
-            yield matrices[0] if matrices else slice(1), own, Packed(part, piece.type)
+            yield matrices[0] if matrices else slice(1), own, part
 
 
 def _learned(x: Tensor, stack: Tensor, index: Tensor) -> Tensor:

@@ -223,8 +223,8 @@ class _Variants:
 
     def _slice(self, weight: Packed, rows: int) -> Packed:
         """A back end may have other code for a multiple of 16 rows, so the slice has the whole's remainder."""
-        part = _part(weight, *[slice(None)] * (weight.data.ndim - 2), slice(rows + weight.shape[-2] % 16))
-        return replace(part, data=part.data.to(self._device))
+        leading = [slice(None)] * (weight.data.ndim - 2)
+        return _part(weight, *leading, slice(rows + weight.shape[-2] % 16)).to(self._device)
 
     def _ids(self, held: int, tokens: int, slots: int) -> Tensor:
         """Distinct in each row. They are the ids from 1 that are held, and a few around them that are not."""

@@ -3,9 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
+
+BAND = 32  # rows that the CPU kernels may read together, on any instruction set
+
+Index = int | slice | Tensor | tuple[int | slice, ...] | None
 
 
 @dataclass(frozen=True)
@@ -23,9 +28,12 @@ class Packed:
         block, size = GGML_QUANT_SIZES[self.type]
         return (*self.data.shape[:-1], self.data.shape[-1] // size * block)
 
-    def __getitem__(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> "Packed":
+    def __getitem__(self, index: Index) -> "Packed":
         """Select among the leading dimensions; rows stay whole."""
         return Packed(self.data[index], self.type)
+
+    def to(self, device: torch.device) -> "Packed":
+        return self if self.data.device == device else Packed(self.data.to(device), self.type)
 
     def pieces(self) -> Iterator[tuple[tuple[slice, ...], "Packed"]]:
         """The weight in parts that a kernel can read, each with its place in the leading dimensions.
@@ -42,11 +50,11 @@ class Repacked(Packed):
     `data` stays a view of the file, for any other reader. Its pages take no memory until they are read.
     """
 
-    panels: Tensor  # of the shape of `data`, with its rows interleaved in groups
+    panels: Tensor  # of the shape of `data`, with its rows interleaved within each BAND
 
-    def __getitem__(self, index: int | slice | Tensor | tuple[int | slice, ...]) -> Packed:
+    def __getitem__(self, index: Index) -> Packed:
         parts = index if isinstance(index, tuple) else (index,)
-        rows = parts[-1] if len(parts) == self.data.dim() - 1 else slice(None)
-        if isinstance(index, Tensor) or not isinstance(rows, slice) or rows.start or rows.step:
+        rows = parts[-1] if index is not None and len(parts) == self.data.dim() - 1 else slice(None)
+        if isinstance(index, Tensor) or not isinstance(rows, slice) or (rows.start or 0) % BAND or rows.step:
             return super().__getitem__(index)
         return Repacked(self.data[index], self.type, self.panels[index])

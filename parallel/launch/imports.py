@@ -18,7 +18,7 @@ def preload_torch() -> None:
     """
     if "torch" in sys.modules or (spec := importlib.util.find_spec("torch")) is None or spec.origin is None:
         return
-    _unbind_openmp()
+    _set_up_openmp()
     folder = Path(spec.origin).with_name("lib")
     dlopen = ctypes.CDLL(None).dlopen  # unlike `CDLL(path)`, it lets other threads run
     dlopen.restype = ctypes.c_void_p
@@ -36,7 +36,7 @@ def importing_torch() -> Iterator[None]:
     if "torch" in sys.modules:
         yield
         return
-    _unbind_openmp()
+    _set_up_openmp()
     gc.disable()
     try:
         yield
@@ -45,7 +45,11 @@ def importing_torch() -> Iterator[None]:
         gc.enable()
 
 
-def _unbind_openmp() -> None:
-    """Ranks share out the cores themselves. OpenMP would bind them all to the first one as it loads."""
+def _set_up_openmp() -> None:
+    """It reads these as it loads."""
+    # Ranks share out the cores themselves. OpenMP would bind them all to the first one.
     for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"):
         os.environ.pop(name, None)
+    # By default a waiting thread spins for milliseconds. On a busy host it may be in the way of the one it waits for.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")

@@ -88,11 +88,10 @@ class Footprint:
         """Whether a CPU copies its weights into a quicker layout.
 
         The system cannot drop a copy as it does a file's pages, so half of the memory must stay free of them.
-        Training reads the file's layout too, and would hold both.
         """
         budget = self.budget
         is_spare = 2 * self.weight_bytes <= budget.host and not self.residency.away
-        return self.job.repack and budget.device_is_host and not budget.training and is_spare
+        return self.job.repack and budget.device_is_host and is_spare
 
     def pages_in(self, size: int) -> int:
         """How many pages of the first group fit in `size` bytes, with the other groups' pools that go with them."""

@@ -12,7 +12,7 @@ from models.ops.cpu.library import Library
 from models.ops.cpu.tape import Operation, Player
 
 _SLOT = 1 << 16  # values of a round. A container may have only 64 MiB to share.
-_GAP = 128  # bytes between the ranks' counters, which must not share a cache line
+_GAP = 128  # bytes of a rank's `Member`
 _FOLDER = Path("/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir())
 
 
@@ -36,7 +36,7 @@ class Board:
         self._address, self._player, self._rank = library.address("exchange"), Player(library), rank
         self._file = board_file(number).open("r+b")
         memory = torch.frombuffer(mmap.mmap(self._file.fileno(), _size(ranks)), dtype=torch.uint8)
-        self._rounds = memory[: ranks * _GAP].view(ranks, _GAP)
+        self._members = memory[: ranks * _GAP].view(ranks, _GAP)
         self._slots = memory[ranks * _GAP :].view(torch.float32).view(ranks, 2, _SLOT)
         fcntl.lockf(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
 
@@ -44,7 +44,7 @@ class Board:
         """In place, of float32 or int32. It notes in `pauses` when it ran, and raises RankLost if a rank is gone."""
         assert x.dtype in (torch.float32, torch.int32)
         place = x.dtype == torch.int32, self._rank, self._file.fileno()
-        return Operation(self._player, self._address, (x.view(-1), self._slots, self._rounds, pauses, *place))
+        return Operation(self._player, self._address, (x.view(-1), self._slots, self._members, pauses, *place))
 
     def close(self) -> None:
         self._file.close()

@@ -18,7 +18,7 @@ SOURCES = Path(__file__).parent / "native"
 
 # Fused multiply-adds are written out. One that the compiler chose in only some loops would let results vary by batch.
 _FLAGS = ["-std=gnu11", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"]
-_FLAGS += ["-fPIC", "-fvisibility=hidden"]
+_FLAGS += ["-D_GNU_SOURCE", "-fPIC", "-fvisibility=hidden"]
 _OPENMP = platform.system() != "Darwin"  # there, a second OpenMP runtime beside torch's aborts the process
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl")

@@ -25,11 +25,10 @@ from models.ops.rotary import Rotation
 from models.ops.routing import Routing
 from models.ops.scaling import GELU, Gating
 from models.state.paged import LayerCache, Pages, parts_of
-from models.weights.packed import Packed, Repacked
+from models.weights.packed import BAND, Packed, Repacked
 
 logger = logging.getLogger(__name__)
 
-_BAND = 32  # rows: a multiple of every instruction set's BAND
 _REPACKED_AT_ONCE = 16 << 20  # bytes of the file, which count as the process's memory while they are mapped
 
 
@@ -54,9 +53,9 @@ class CpuKernels(RecurrentForms, SparseForms, Kernels):
             return None
         stack = _as_stack(weight.data)
         matrices, rows, size = stack.shape
-        panels = self._weight_pool.empty((matrices, rows + -rows % _BAND, size), torch.uint8)
+        panels = self._weight_pool.empty((matrices, rows + -rows % BAND, size), torch.uint8)
         together, step = max(1, _REPACKED_AT_ONCE // stack.stride(0)), _REPACKED_AT_ONCE // stack.stride(1)
-        step += _BAND - step % _BAND
+        step += BAND - step % BAND
         for first, row in product(range(0, matrices, together), range(0, rows, step)):
             part = slice(first, first + together), slice(row, row + step)
             self._run("repack", panels[part], *self._weight(Packed(stack[part], weight.type)))

@@ -10,7 +10,9 @@ typedef struct {
 } Counter;
 
 struct Team {
-    Counter arrived, phase;
+    Counter arrived;
+    Signal phase;
+    atomic_int *cpus;     // where each thread last came to a barrier
     Counter (*taken)[2];  // from each thread's items, in even and odd phases
     uint8_t *scratch;
     int64_t capacity, wanted;
@@ -63,11 +65,14 @@ void barrier(Thread *thread) {
     int phase = ++thread->phase;
     thread->victims = thread->next = thread->held = thread->stop = 0;
     atomic_store_explicit(&team->taken[thread->index][phase & 1].value, 0, memory_order_relaxed);
+    const int cpu = note_cpu(&team->cpus[thread->index]);
     if (atomic_fetch_add(&team->arrived.value, 1) + 1 == (int64_t)phase * thread->count) {
-        atomic_store_explicit(&team->phase.value, phase, memory_order_release);
+        post(&team->phase, phase);
         return;
     }
-    for (Wait wait = {0}; atomic_load_explicit(&team->phase.value, memory_order_acquire) != phase;) rest(&wait);
+    bool spins = true;
+    for (int i = 0; i < thread->count; i++) spins &= i == thread->index || !is_on(&team->cpus[i], cpu);
+    while (!await(&team->phase, phase, spins)) spins = false;
 }
 
 static void join(void *context, int index, int count) {
@@ -77,8 +82,10 @@ static void join(void *context, int index, int count) {
 
 int64_t run_team(int threads, uint8_t *scratch, int64_t capacity, TeamTask *task, void *context) {
     Counter taken[threads][2];
-    for (int i = 0; i < threads; i++) atomic_init(&taken[i][0].value, 0);
-    Team team = {.taken = taken, .scratch = scratch, .capacity = capacity, .task = task, .context = context};
+    _Alignas(LINE) atomic_int cpus[round_up(threads, LINE / sizeof(int))];
+    for (int i = 0; i < threads; i++) atomic_init(&taken[i][0].value, 0), atomic_init(&cpus[i], 0);
+    Team team = {.cpus = cpus, .taken = taken, .scratch = scratch, .capacity = capacity};
+    team.task = task, team.context = context;
     run_threads(threads, join, &team);
     return team.wanted;
 }

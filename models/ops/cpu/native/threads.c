@@ -23,7 +23,8 @@ typedef struct {
 } Task;
 
 typedef struct Worker {
-    atomic_bool busy;  // set by the caller, once `task` is written, and cleared by the worker
+    Signal done;           // tasks
+    atomic_uint assigned;  // counted once `task` is written
     Task task;
     pthread_mutex_t lock;
     pthread_cond_t wake;
@@ -33,17 +34,19 @@ typedef struct Worker {
 
 static pthread_key_t first_worker;  // of the calling thread
 
+static bool is_busy(const Worker *worker) { return !has_reached(&worker->done, worker->assigned); }
+
 static void await_task(Worker *worker) {
-    for (Wait wait = {0}; !rest(&wait);) {
-        if (worker->busy) return;
+    for (Wait wait = {0}; spin(&wait);) {
+        if (is_busy(worker)) return;
     }
     pthread_mutex_lock(&worker->lock);
-    while (!worker->busy) pthread_cond_wait(&worker->wake, &worker->lock);
+    while (!is_busy(worker)) pthread_cond_wait(&worker->wake, &worker->lock);
     pthread_mutex_unlock(&worker->lock);
 }
 
 static void *serve(void *self) {
-    for (Worker *worker = self;; worker->busy = false) {
+    for (Worker *worker = self;; post(&worker->done, worker->assigned)) {
         await_task(worker);
         const Task task = worker->task;
         if (!task.work) return NULL;
@@ -54,14 +57,14 @@ static void *serve(void *self) {
 static void assign(Worker *worker, Task task) {
     worker->task = task;
     pthread_mutex_lock(&worker->lock);
-    worker->busy = true;
+    worker->assigned++;
     pthread_cond_signal(&worker->wake);
     pthread_mutex_unlock(&worker->lock);
 }
 
 // Null if the system has no thread to give.
 static Worker *start_worker(void) {
-    Worker *worker = malloc(sizeof *worker);
+    Worker *worker = aligned_alloc(LINE, sizeof *worker);
     if (!worker) return NULL;
     *worker = (Worker){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
     if (pthread_create(&worker->thread, NULL, serve, worker) == 0) return worker;
@@ -101,7 +104,7 @@ void run_threads(int threads, Work *work, void *context) {
     work(context, 0, count);
     worker = first;
     for (int i = 1; i < count; i++, worker = worker->next) {
-        for (Wait wait = {0}; worker->busy;) rest(&wait);
+        for (bool spins = true; !await(&worker->done, worker->assigned, spins);) spins = false;
     }
 }
 #endif

@@ -12,7 +12,7 @@ from models.ops.cpu.build import SOURCES
 def program(tmp_path_factory):
     file = tmp_path_factory.mktemp("threads") / "cases"
     sources = [Path(__file__).with_name("threads_cases.c"), SOURCES / "threads.c"]
-    subprocess.run(["cc", "-O2", "-pthread", "-I", SOURCES, *sources, "-o", file], check=True)
+    subprocess.run(["cc", "-O2", "-D_GNU_SOURCE", "-pthread", "-I", SOURCES, *sources, "-o", file], check=True)
     return file
 
 

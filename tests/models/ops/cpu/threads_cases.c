@@ -8,7 +8,6 @@
 #include <unistd.h>
 
 #include "threads.h"
-#include "waiting.h"
 
 typedef struct {
     atomic_int arrived;
@@ -18,7 +17,7 @@ typedef struct {
 static void meet(void *context, int index, int count) {
     Meeting *meeting = context;
     meeting->arrived++;
-    for (Wait wait = {0}; meeting->arrived < count;) rest(&wait);
+    while (meeting->arrived < count) usleep(10);
     if (index == count - 1) usleep(100);  // the caller must wait for the slowest
     meeting->counts[index] += count;
 }
