@@ -95,7 +95,9 @@ INLINE vu prepare_scale(vu scale) { return WIDE_SUMS ? scale : both_halves(scale
 
 INLINE vi add_run(Format f, vi total, vsums sums, vu prepared_scale) {
     if (WIDE_SUMS) return total + (vi)(groups_of(f) > 1 ? (vu)sums * prepared_scale : (vu)sums);
-    return total + dot_halves((vu)sums, groups_of(f) > 1 ? prepared_scale : splat(0x00010001));
+    total += dot_halves((vu)sums, groups_of(f) > 1 ? prepared_scale : splat(0x00010001));
+    if (f.run == SIGNED) PIN(total);
+    return total;
 }
 
 INLINE vi add_minima(Format f, vi total, vu pair, const Word *x, int index) {

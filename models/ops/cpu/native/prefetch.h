@@ -18,3 +18,10 @@ INLINE void fetch_ahead(Ahead *ahead, int steps) {
     UNROLL for (int i = 0; i < steps; i++) prefetch(ahead->next + i * ahead->step, 1);
     ahead->next += steps * ahead->step;
 }
+
+// The same for several pieces of memory, which take turns.
+enum { PIECES = 4 };
+typedef struct {
+    const uint8_t *const *pieces;
+    int64_t done, step;  // in each
+} Scattered;

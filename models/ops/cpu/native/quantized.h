@@ -77,6 +77,16 @@ INLINE void unpack_panel(Format f, Unpack *unpack, Rows rows, const Table *table
     }
 }
 
+// Where multiplying and adding are two instructions, the products come first, which keeps Zen's multipliers busier.
+INLINE void add_panels(Format f, vsums sums[PANELS], const vu values[PANELS], const Word *x, int i) {
+    vsums products[PANELS];
+    UNROLL for (int p = 0; p < PANELS; p++) products[p] = add_values(f, WIDE_SUMS ? sums[p] : (vsums){0}, values[p], x, i);
+    UNROLL for (int p = 0; p < PANELS; p++) {
+        sums[p] = WIDE_SUMS ? products[p] : sums[p] + products[p];
+        PIN(sums[p]);
+    }
+}
+
 #define EACH_SUM(t, p) UNROLL for (int t = 0; t < tokens; t++) UNROLL for (int p = 0; p < PANELS; p++)
 
 // Add an unpacked band's products with a few tokens to `results`. Its 16-bit sums stay in registers.
@@ -92,6 +102,7 @@ INLINE void multiply_tile(Format f, int tokens, const vu *band, int64_t blocks, 
         EACH_SUM(t, p) totals[t][p] = (vi){0};
         for (int64_t g = 0; g < groups_of(f); g++) {
             if (ahead.step) fetch_ahead(&ahead, lines_of_group(f));
+            const vu *scales = band + scales_at(f) + g;
             UNROLL for (int r = 0; r < runs; r++) {
                 vsums sums[TILE][PANELS];
                 EACH_SUM(t, p) sums[t][p] = start_run(f, x[t] + g * runs, r);
@@ -102,9 +113,13 @@ INLINE void multiply_tile(Format f, int tokens, const vu *band, int64_t blocks, 
                         values[p] = band[p * size + v];
                         PIN(values[p]);
                     }
-                    EACH_SUM(t, p) sums[t][p] = add_values(f, sums[t][p], values[p], x[t] + v, i);
+                    UNROLL for (int t = 0; t < tokens; t++) {
+                        add_panels(f, sums[t], values, x[t] + v, i);
+                        UNROLL for (int p = 0; p < PANELS; p++) {
+                            if (i == run - 1) totals[t][p] = add_run(f, totals[t][p], sums[t][p], scales[p * size]);
+                        }
+                    }
                 }
-                EACH_SUM(t, p) totals[t][p] = add_run(f, totals[t][p], sums[t][p], band[p * size + scales_at(f) + g]);
             }
         }
         EACH_SUM(t, p) {

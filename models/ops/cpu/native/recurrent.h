@@ -1,6 +1,7 @@
 // The operations of recurrent.py. A thread takes some channels, or a head, through all the chunks in order.
 #pragma once
 #include "scaling.h"
+#include "scan.h"
 
 typedef struct {
     View starts, sources, targets;
@@ -67,60 +68,19 @@ OPERATION(causal_conv) {
     return true;
 }
 
-// What one token does to one head's state S:
-// S = decays * S + outer(k, strength * (v - held @ S)), and out = q @ S + skip * v.
-typedef struct {
-    const float *q, *k, *decays, *held;  // one for each row. `held` may be null
-    const float *v, *before;
-    float *out, *after;
-    float strength, skip;
-    int64_t rows, columns;
-} Update;
-
-enum { UPDATE_VECTORS = 4 };
-
-// The columns of the state do not depend on each other. This takes `count` vectors of them, and stops at `end`.
-INLINE void update_columns(const Update *u, int64_t first, int count, int64_t end) {
-    const int64_t rows = u->rows, stride = u->columns;
-    const float *q = u->q, *k = u->k, *decays = u->decays, *held = u->held, *before = u->before + first;
-    float *after = u->after + first;
-    vf added[UPDATE_VECTORS] = {0}, out[UPDATE_VECTORS];
-    for (int64_t row = 0; held && row < rows; row++) {
-        UNROLL for (int i = 0; i < count; i++) {
-            vf state = load_within(F32, before + row * stride, i * LANES, end);
-            added[i] = multiply_add(splat_float(held[row]), state, added[i]);
-        }
-    }
-    UNROLL for (int i = 0; i < count; i++) {
-        const vf value = load_within(F32, u->v + first, i * LANES, end);
-        added[i] = (value - added[i]) * u->strength, out[i] = value * u->skip;
-    }
-    for (int64_t row = 0; row < rows; row++) {
-        const vf key = splat_float(k[row]), query = splat_float(q[row]), decay = splat_float(decays[row]);
-        UNROLL for (int i = 0; i < count; i++) {
-            vf state = multiply_add(key, added[i], load_within(F32, before + row * stride, i * LANES, end) * decay);
-            store_within(F32, after + row * stride, i * LANES, end, state);
-            out[i] = multiply_add(query, state, out[i]);
-        }
-    }
-    UNROLL for (int i = 0; i < count; i++) store_within(F32, u->out + first, i * LANES, end, out[i]);
-}
-
-static void update(Update *u) {
-    const int64_t wide = UPDATE_VECTORS * LANES;
-    int64_t first = 0;
-    for (; first + wide <= u->columns; first += wide) update_columns(u, first, UPDATE_VECTORS, wide);
-    for (; first < u->columns; first += LANES) update_columns(u, first, 1, u->columns - first);
-    u->before = u->after;
-}
-
 // `states` is [slots, heads, rows, columns], with each head's contiguous.
-INLINE Update resume(const View *states, Chunk chunk, int64_t head) {
-    Update u = {.after = at(states, chunk.target, head), .rows = states->size[2], .columns = states->size[3]};
-    if (chunk.source < 0) u.before = memset(u.after, 0, u.rows * u.columns * sizeof(float));
-    else u.before = at(states, chunk.source, head);
-    return u;
+static State resume(const View *states, const Chunks *chunks, int64_t index, int64_t head) {
+    const Chunk chunk = chunk_at(chunks, index);
+    State s = {.after = at(states, chunk.target, head), .rows = states->size[2], .columns = states->size[3]};
+    if (chunk.source < 0) s.before = memset(s.after, 0, s.rows * s.columns * sizeof(float));
+    else s.before = at(states, chunk.source, head);
+    const bool is_last = index + 1 == chunks->sources.size[0];
+    s.next = at(states, chunk_at(chunks, is_last ? 0 : index + 1).source, head + is_last);
+    return s;
 }
+
+#define EACH_PART(first, count, chunk)                                                          \
+    for (int64_t first = (chunk).start, count; (count = least(SCAN_TOKENS, (chunk).stop - first)) > 0; first += count)
 
 static void scale_to_length(float *out, const float *x, int64_t size, float length) {
     const float factor = length / sqrtf(mean_of(x, size, 0, true) * size + 1e-6f);
@@ -151,35 +111,38 @@ typedef struct {
     int64_t group, offset;
 } DeltaRule;
 
+// `rows` has room for four rows of the state's length, padded to whole vectors.
+static Update delta_update(const DeltaRule *r, int64_t token, int64_t head, float *rows) {
+    const int64_t size = r->k.size[2], stride = round_up(size, LANES);
+    const int64_t key_head = (head + r->offset) / r->group % r->k.size[1];
+    const float rate = float_at(&r->rate, head, 0), *bias = at(&r->alpha_bias, head, 0);
+    const float *alpha = at(&r->alpha, token, head);
+    float *q = rows, *k = q + stride, *decays = k + stride, *held = decays + stride;
+    scale_to_length(q, at(&r->q, token, key_head), size, 1 / sqrtf(size));
+    scale_to_length(k, at(&r->k, token, key_head), size, 1);
+    vf decay = exp_each(rate * softplus_each(splat_float(*alpha + *bias)));
+    for (int64_t i = 0; i < size; i += LANES) {
+        if (r->alpha.size[2] > 1) {
+            decay = exp_each(rate * softplus_each(load_within(F32, alpha, i, size) + load_within(F32, bias, i, size)));
+        }
+        store(decays, i, decay);
+        store(held, i, decay * load_within(F32, k, i, size));
+    }
+    const float strength = 1 / (1 + expf(-float_at(&r->beta, token, head)));
+    return (Update){q, k, decays, held, at(&r->v, token, head), at(&r->out, token, head), strength};
+}
+
 OPERATION(delta_rule) {
     const DeltaRule *r = arguments;
-    const int64_t rows = r->k.size[2], room = round_up(rows, LANES);
-    const bool by_row = r->alpha.size[2] > 1;
-    if (!reserve(thread, 0, 4 * room * sizeof(float))) return false;
-    float *q = (float *)thread->own, *k = q + room, *decays = k + room, *held = decays + room;
-    EACH(head, thread, r->v.size[1]) {
-        const int64_t key_head = (head + r->offset) / r->group % r->k.size[1];
-        const float rate = float_at(&r->rate, head, 0), *bias = at(&r->alpha_bias, head, 0);
-        EACH_CHUNK(chunk, r->chunks) {
-            Update u = resume(&r->state, chunk, head);
-            u.q = q, u.k = k, u.decays = decays, u.held = held;
-            for (int64_t token = chunk.start; token < chunk.stop; token++) {
-                scale_to_length(q, at(&r->q, token, key_head), rows, 1 / sqrtf(rows));
-                scale_to_length(k, at(&r->k, token, key_head), rows, 1);
-                const float *alpha = at(&r->alpha, token, head);
-                vf decay = exp_each(rate * softplus_each(splat_float(*alpha + *bias)));
-                for (int64_t i = 0; i < rows; i += LANES) {
-                    if (by_row) {
-                        const vf sum = load_within(F32, alpha, i, rows) + load_within(F32, bias, i, rows);
-                        decay = exp_each(rate * softplus_each(sum));
-                    }
-                    store(decays, i, decay);
-                    store(held, i, decay * load_within(F32, k, i, rows));
-                }
-                u.v = at(&r->v, token, head), u.out = at(&r->out, token, head);
-                u.strength = 1 / (1 + expf(-float_at(&r->beta, token, head)));
-                update(&u);
-            }
+    const int64_t stride = round_up(r->k.size[2], LANES);
+    if (!reserve(thread, 0, (SCAN_COLUMNS + 4 * SCAN_TOKENS) * stride * sizeof(float))) return false;
+    float *strip = (float *)thread->own, *rows = strip + SCAN_COLUMNS * stride;
+    Update updates[SCAN_TOKENS];
+    EACH(head, thread, r->v.size[1]) EACH_CHUNK(chunk, r->chunks) {
+        State state = resume(&r->state, &r->chunks, index, head);
+        EACH_PART(first, count, chunk) {
+            for (int64_t t = 0; t < count; t++) updates[t] = delta_update(r, first + t, head, rows + 4 * t * stride);
+            scan(true, updates, count, &state, strip);
         }
     }
     return true;
@@ -193,25 +156,27 @@ typedef struct {
     Chunks chunks;
 } SelectiveScan;
 
+static Update selective_update(const SelectiveScan *s, int64_t token, int64_t head, float *decays) {
+    const int64_t group = head / (s->x.size[1] / s->b.size[1]);
+    const vf step = softplus_each(splat_float(float_at(&s->dt, token, head) + float_at(&s->dt_bias, head, 0)));
+    const vf decay = exp_each(float_at(&s->rate, head, 0) * step);
+    for (int64_t i = 0; i < s->b.size[2]; i += LANES) store(decays, i, decay);
+    Update u = {.q = at(&s->c, token, group), .k = at(&s->b, token, group), .decays = decays, .strength = step[0]};
+    u.v = at(&s->x, token, head), u.out = at(&s->out, token, head), u.skip = float_at(&s->skip, head, 0);
+    return u;
+}
+
 OPERATION(selective_scan) {
     const SelectiveScan *s = arguments;
-    const int64_t heads = s->x.size[1], rows = s->b.size[2];
-    if (!reserve(thread, 0, round_up(rows, LANES) * sizeof(float))) return false;
-    float *decays = (float *)thread->own;
-    EACH(head, thread, heads) {
-        const int64_t group = head / (heads / s->b.size[1]);
-        const float rate = float_at(&s->rate, head, 0), bias = float_at(&s->dt_bias, head, 0);
-        EACH_CHUNK(chunk, s->chunks) {
-            Update u = resume(&s->state, chunk, head);
-            u.decays = decays, u.skip = float_at(&s->skip, head, 0);
-            for (int64_t token = chunk.start; token < chunk.stop; token++) {
-                const vf step = softplus_each(splat_float(float_at(&s->dt, token, head) + bias));
-                const vf decay = exp_each(rate * step);
-                for (int64_t i = 0; i < rows; i += LANES) store(decays, i, decay);
-                u.q = at(&s->c, token, group), u.k = at(&s->b, token, group), u.strength = step[0];
-                u.v = at(&s->x, token, head), u.out = at(&s->out, token, head);
-                update(&u);
-            }
+    const int64_t stride = round_up(s->b.size[2], LANES);
+    if (!reserve(thread, 0, (SCAN_COLUMNS + SCAN_TOKENS) * stride * sizeof(float))) return false;
+    float *strip = (float *)thread->own, *rows = strip + SCAN_COLUMNS * stride;
+    Update updates[SCAN_TOKENS];
+    EACH(head, thread, s->x.size[1]) EACH_CHUNK(chunk, s->chunks) {
+        State state = resume(&s->state, &s->chunks, index, head);
+        EACH_PART(first, count, chunk) {
+            for (int64_t t = 0; t < count; t++) updates[t] = selective_update(s, first + t, head, rows + t * stride);
+            scan(false, updates, count, &state, strip);
         }
     }
     return true;

@@ -10,7 +10,7 @@
 #include "gemm.h"
 #include "prefetch.h"
 
-enum { KEY_TILE = 64, SPAN = 512, QUERIES = 96 };
+enum { KEY_TILE = 64, SPAN = 512, QUERIES = 96, FETCHING_QUERIES = 32 };
 
 // Queries that share a cache head. Query i is head `head + i % heads` of token `token + i / heads`.
 typedef struct {
@@ -56,12 +56,9 @@ INLINE void read_cache(int type, Pages pages, const Block *block, int64_t first,
     const int64_t page = cache->size[2], size = cache->size[3], stride = cache->stride[2], head = block->cache_head;
     for (int64_t done = 0; done < count;) {
         int64_t position = first + done, place = position % page, stop = least(count, done + page - place);
-        int64_t later = least(position + KEY_TILE, context_of(block) - 1);  // the hardware cannot guess the next pages
-        int64_t here = block->pages[position / page], next = block->pages[later / page];
-        const uint8_t *row = row_at(cache, here, head, place), *ahead = row_at(cache, next, head, place);
-        if (type == I8) prefetch(row_at(scales, next, head, 0), page * scales->stride[2]);
-        for (; done < stop; done++, place++, row += stride, ahead += stride) {
-            prefetch(ahead, type == I8 ? size : size * float_bytes(type));
+        const int64_t here = block->pages[position / page];
+        const uint8_t *row = row_at(cache, here, head, place);
+        for (; done < stop; done++, place++, row += stride) {
             float *to = row_of(out, done);
             if (type == I8) read_int8(to, row, row_at(scales, here, head, place), pages.scales->block, size);
             else read_floats(type, to, row, size);
@@ -75,6 +72,23 @@ static void read_tile(Pages pages, const Block *block, int64_t first, int64_t co
     }
     if (pages.view->type == I8) read_cache(I8, pages, block, first, count, out);
     else FOR_FLOAT_TYPE(pages.view->type, read_cache, pages, block, first, count, out);
+}
+
+// A product that fetches the tile at `first` meanwhile, since the hardware cannot guess its pages. Many queries take
+// so long that it does not matter.
+static void gemm_before(Pages pages, const Block *block, int64_t first, Matrix c, Matrix a, Matrix b, int64_t columns,
+                        int64_t depth, bool add) {
+    const int64_t queries = block->tokens * block->heads, page = pages.view->size[2], piece = KEY_TILE / PIECES;
+    if (queries > FETCHING_QUERIES || first >= context_of(block)) return gemm(c, a, b, queries, columns, depth, add);
+    const uint8_t *pieces[PIECES];
+    const View *scales = &pages.scales->view;
+    for (int i = 0; i < PIECES; i++) {
+        const int64_t position = least(first + i * piece, context_of(block) - 1);
+        const int64_t number = block->pages[position / page], place = position % page;
+        pieces[i] = row_at(pages.view, number, block->cache_head, place);
+        if (scales->data) prefetch(row_at(scales, number, block->cache_head, place), piece * scales->stride[2]);
+    }
+    gemm_fetching(c, a, b, queries, columns, depth, add, pieces, piece * pages.view->stride[2]);
 }
 
 static void transpose(Matrix to, Matrix from, int64_t count, int64_t size) {
@@ -125,7 +139,7 @@ static void attend_span(Pages keys, Pages values, const Block *block, int64_t st
         if (first + count <= start_of(block)) continue;
         read_tile(keys, block, first, count, w->rows);
         transpose(w->keys, w->rows, count, key_size);
-        gemm(w->scores, w->q, w->keys, queries, count, key_size, false);
+        gemm_before(keys, block, first + KEY_TILE, w->scores, w->q, w->keys, count, key_size, false);
         for (int64_t t = 0, i = 0; t < block->tokens; t++) {
             int64_t position = block->positions[t], hidden = first_seen(position, block->window) - first;
             for (int64_t h = 0; h < block->heads; h++, i++) {
@@ -136,7 +150,7 @@ static void attend_span(Pages keys, Pages values, const Block *block, int64_t st
         // In latent attention a value is the start of its key, which is there already.
         bool in_keys = values.view->data == keys.view->data && value_size <= key_size;
         if (!in_keys) read_tile(values, block, first, count, w->rows);
-        gemm(corner(states, 0, SUMS), w->scores, w->rows, queries, value_size, count, true);
+        gemm_before(values, block, first + KEY_TILE, corner(states, 0, SUMS), w->scores, w->rows, value_size, count, true);
     }
 }
 

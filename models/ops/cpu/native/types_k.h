@@ -61,10 +61,13 @@ INLINE void put_k_nibbles(Rows rows, bool five, Sink *sink) {
     scales[0] = byte_fields(head[1], 0, 6), scales[1] = byte_fields(head[3], 0, 4) | byte_fields(head[1], 6, 2) << 4;
     minima[0] = byte_fields(head[2], 0, 6), minima[1] = byte_fields(head[3], 4, 4) | byte_fields(head[2], 6, 2) << 4;
     const vf factor = early(low_f16(head[0])), minimum_factor = early(-high_f16(head[0]));
-    if (five) load_words(rows, 16, 8, fifth);
+    if (five && !rows.repacked) load_words(rows, 16, 8, fifth);
     UNROLL for (int pair = 0; pair < 4; pair++) {
-        load_words(rows, (five ? 48 : 16) + 32 * pair, 8, words);
         UNROLL for (int half = 0; half < 2; half++) {
+            // Repacked words are cheaper to load again than to keep. This hides that they are the same.
+            if (rows.repacked) __asm__("" : "+r"(rows.data));
+            if (rows.repacked || !half) load_words(rows, (five ? 48 : 16) + 32 * pair, 8, words);
+            if (rows.repacked && five) load_words(rows, 16, 8, fifth);
             int group = 2 * pair + half;
             UNROLL for (int i = 0; i < 8; i++) {
                 values[i] = byte_fields(words[i], 4 * half, 4);
