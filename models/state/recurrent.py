@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from models.huge_pages import map_memory
 from models.state.groups import RECURRENT
+
+_WORTH_HUGE_PAGES = 16 << 20  # bytes. Each checkpoint touches megabytes of a new slot, in the middle of a decode step
 
 
 @dataclass(frozen=True)
@@ -22,4 +25,11 @@ class RecurrentShape:
 
     def allocate(self, slots: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, ...]:
         """Each is [slots, *shape]. Slots never written may hold NaN."""
-        return tuple(torch.empty(slots, *shape, device=device) for shape in self.shapes)
+        return tuple(_empty((slots, *shape), device) for shape in self.shapes)
+
+
+def _empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
+    size = math.prod(shape) * torch.float32.itemsize
+    if device.type != "cpu" or size < _WORTH_HUGE_PAGES:
+        return torch.empty(shape, device=device)
+    return torch.from_numpy(map_memory(size)).view(torch.float32).view(shape)

@@ -1,4 +1,4 @@
-"""The GPUs that the planner knows by name. docs/planning.md says which figures were checked, and against what."""
+"""The GPUs that the planner knows by name. docs/internals/planner.md says how their figures were checked."""
 
 from typing import NamedTuple
 

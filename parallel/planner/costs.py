@@ -1,4 +1,4 @@
-"""The time of a step, estimated from bandwidths and links. docs/planning.md states the model."""
+"""The time of a step, estimated from bandwidths and links. docs/internals/planner.md states the model."""
 
 import math
 from collections import Counter

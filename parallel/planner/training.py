@@ -1,4 +1,4 @@
-"""An estimate of the memory that training takes. docs/planning.md sets it beside measured peaks."""
+"""An estimate of the memory that training takes. docs/internals/planner.md sets it beside measured peaks."""
 
 from dataclasses import dataclass, replace
 

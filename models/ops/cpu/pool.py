@@ -4,27 +4,17 @@ malloc hands large blocks back to the system, so each layer of a prefill would f
 """
 
 import math
-import mmap
 import weakref
-from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from models.huge_pages import map_memory
+
 _REGION = 1 << 28  # bytes of address space at a time; only the pages in use cost memory
 _ALIGNMENT = 64
-
-
-def map_memory(size: int) -> np.ndarray:
-    try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot allocate {size:,} bytes for the CPU kernels: {error}") from None
-    with suppress(AttributeError, OSError):  # only Linux has them, and not every build
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
 
 
 @dataclass

@@ -10,8 +10,8 @@ from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
 from models.errors import RankLost
+from models.huge_pages import map_memory
 from models.ops.cpu.library import Library
-from models.ops.cpu.pool import map_memory
 from models.weights.packed import Packed
 
 Argument = Tensor | Packed | int | float | None

@@ -80,7 +80,9 @@ INLINE void unpack_panel(Format f, Unpack *unpack, Rows rows, const Table *table
 // Where multiplying and adding are two instructions, the products come first, which keeps Zen's multipliers busier.
 INLINE void add_panels(Format f, vsums sums[PANELS], const vu values[PANELS], const Word *x, int i) {
     vsums products[PANELS];
-    UNROLL for (int p = 0; p < PANELS; p++) products[p] = add_values(f, WIDE_SUMS ? sums[p] : (vsums){0}, values[p], x, i);
+    UNROLL for (int p = 0; p < PANELS; p++) {
+        products[p] = add_values(f, WIDE_SUMS ? sums[p] : (vsums){0}, values[p], x, i);
+    }
     UNROLL for (int p = 0; p < PANELS; p++) {
         sums[p] = WIDE_SUMS ? products[p] : sums[p] + products[p];
         PIN(sums[p]);

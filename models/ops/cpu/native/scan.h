@@ -2,8 +2,8 @@
 //
 // The state's columns do not depend on each other. So a strip of them goes through the whole chunk while it is in the
 // first-level cache, and memory sees the state once, read and written, for one token as for many. The sums keep the
-// order that they have token by token. The matrix form that GPUs use would save at most a quarter of the arithmetic, but a
-// token's result would then depend on where its prompt was cut.
+// order that they have token by token. The matrix form that GPUs use would save at most a quarter of the arithmetic,
+// and a token's result would then depend on where its prompt was cut.
 #pragma once
 #include "floats.h"
 #include "prefetch.h"
@@ -62,7 +62,8 @@ INLINE void pass(bool applies, bool recalls, const Update *u, int64_t first, int
         const vf weight = splat_float(recalls ? held[row] : 0);
         EACH_VECTOR(i) {
             vf state = load_strip(from.data + row * from.stride, i, from.count);
-            if (applies) state = multiply_add(key, added[i], state * decay), out[i] = multiply_add(query, state, out[i]);
+            if (applies) state = multiply_add(key, added[i], state * decay);
+            if (applies) out[i] = multiply_add(query, state, out[i]);
             if (recalls) sums[i] = multiply_add(weight, state, sums[i]);
             store_strip(to.data + row * to.stride, i, to.count, state);
         }
@@ -73,8 +74,8 @@ INLINE void pass(bool applies, bool recalls, const Update *u, int64_t first, int
     }
 }
 
-INLINE void scan_strip(bool recalls, const Update *updates, int64_t tokens, const State *s, int64_t first, int64_t count,
-                       float *scratch, Ahead *ahead) {
+INLINE void scan_strip(bool recalls, const Update *updates, int64_t tokens, const State *s, int64_t first,
+                       int64_t count, float *scratch, Ahead *ahead) {
     const Strip before = {(float *)s->before + first, s->columns, count}, after = {s->after + first, s->columns, count};
     const Strip near = {scratch, SCAN_COLUMNS, count};
     vf recalled[SCAN_VECTORS] = {0};

@@ -133,6 +133,7 @@ static void attend_span(Pages keys, Pages values, const Block *block, int64_t st
                         Matrix states) {
     const int64_t key_size = keys.view->size[3], value_size = values.view->size[3];
     const int64_t queries = block->tokens * block->heads, stop = least(start + SPAN, context_of(block));
+    const Matrix sums = corner(states, 0, SUMS);
     clear_states(states, queries);
     for (int64_t first = start; first < stop; first += KEY_TILE) {
         int64_t count = least(KEY_TILE, stop - first);
@@ -150,7 +151,7 @@ static void attend_span(Pages keys, Pages values, const Block *block, int64_t st
         // In latent attention a value is the start of its key, which is there already.
         bool in_keys = values.view->data == keys.view->data && value_size <= key_size;
         if (!in_keys) read_tile(values, block, first, count, w->rows);
-        gemm_before(values, block, first + KEY_TILE, corner(states, 0, SUMS), w->scores, w->rows, value_size, count, true);
+        gemm_before(values, block, first + KEY_TILE, sums, w->scores, w->rows, value_size, count, true);
     }
 }
 

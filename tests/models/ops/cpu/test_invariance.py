@@ -15,7 +15,7 @@ from tests.models.ops.cpu.inputs import FLOATS, QUANTIZED, filled_cache
 def assert_invariant(run, tokens):
     """`run` takes a slice of the tokens."""
     whole = run(slice(0, tokens))
-    for threads, size in [(1, 1), (3, 1), (1, 2), (5, 7)]:
+    for threads, size in [(1, 1), (3, 1), (1, 2), (2, 3), (5, 7)]:
         torch.set_num_threads(threads)
         assert torch.equal(torch.cat([run(slice(at, at + size)) for at in range(0, tokens, size)]), whole)
 

@@ -6,10 +6,11 @@ from gguf import GGMLQuantizationType as QuantType
 
 from benchmarks.random_weights import random_weight
 from models.batch import Batch
+from models.huge_pages import map_memory
 from models.ops.cpu import tape
 from models.ops.cpu.kernels import CpuKernels
 from models.ops.cpu.library import installed_library
-from models.ops.cpu.pool import Pool, map_memory
+from models.ops.cpu.pool import Pool
 from models.ops.routing import Routing
 from models.state.paged import CacheShape
 from tests.models.ops.cpu.inputs import filled_cache

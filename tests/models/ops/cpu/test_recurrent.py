@@ -33,7 +33,7 @@ def test_selective_scan(kernels, sizes):
 )
 def test_chunks_and_threads_change_no_bit(kernels, name, make_call, sizes):
     results = []
-    for threads, chunks in (2, [(9, 0, 0)]), (3, [(1, 0, 0), (2, 0, 0), (6, 0, 0)]), (1, [(1, 0, 0)] * 9):
+    for threads, chunks in (2, [(70, 0, 0)]), (3, [(1, 0, 0), (2, 0, 0), (67, 0, 0)]), (1, [(1, 0, 0)] * 70):
         torch.set_num_threads(threads)
         arguments, state = make_call(*sizes, chunks)
         results.append(torch.cat([getattr(kernels, name)(*arguments).flatten(), state[0].flatten()]))
