@@ -104,7 +104,7 @@ def real(runtime: Runtime, requests: Requests) -> Outcome:
 
 def simulated(runtime: Runtime, limits: Limits, requests: Requests, fit: Calibration, cost: Sends) -> Outcome:
     plan = runtime.plan
-    times = partial(fit.stage_times, stage_costs(plan.mapping, plan.seats, plan.largest))
+    times = partial(fit.stage_times, stage_costs(plan.mapping, plan.hardware, plan.largest))
     schedulers = schedulers_for(plan, runtime.family, limits, runtime.pages)
     executor = VirtualExecutor(plan, schedulers, runtime.vocabulary, cost, times=times)
     run(runtime, Loop(executor, schedulers, driver=VirtualDriver), requests)

@@ -55,7 +55,7 @@ def plan_for(name: str, family: Family, sequences: int) -> tuple[Plan, Limits]:
     cluster = Cluster(nodes=[node] * -(-ranks // len(node.devices)), network=_INFINIBAND)
     planner = Planner(job_for(Config(engine=limits), family, "cuda", ()), family)
     request = MappingRequest(pp_size, tp_size, dp_size=dp_size)
-    return next(planner.ranking(request, cluster.seats(ranks, MemoryRequest(), 0))), limits
+    return next(planner.ranking(request, cluster.hardware(ranks, MemoryRequest(), 0))), limits
 
 
 def simulate(

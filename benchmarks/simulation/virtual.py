@@ -64,10 +64,10 @@ class VirtualExecutor:
     ) -> None:
         """Measured times count `scale` times. `times` replaces the planner's estimates of the stages' compute."""
         self._scale, self._sends = scale, sends.scaled(scale)
-        self._mapping, self._costs = plan.mapping, stage_costs(plan.mapping, plan.seats, plan.largest)
+        self._mapping, self._costs = plan.mapping, stage_costs(plan.mapping, plan.hardware, plan.largest)
         self._times = times or (lambda work: [cost.compute(work) for cost in self._costs])
-        self._on_cpu = plan.seats[0].budget.device is None
-        self._latency = plan.seats[0].link_to(plan.seats[-1]).latency / 1e6
+        self._on_cpu = plan.hardware[0].budget.device is None
+        self._latency = plan.hardware[0].link_to(plan.hardware[-1]).latency / 1e6
         self._vocabulary, self._pick = vocabulary, np.random.default_rng(0)
         self._replicas = [_Replica(plan, *each) for each in enumerate(schedulers)]
         self.now = self.own = self.sending = 0.0  # the last is a part of rank 0's own work

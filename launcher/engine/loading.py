@@ -68,8 +68,8 @@ class LoadedModel:
         with ExitStack() as stack:
             world = World(place) if alone else stack.enter_context(open_world(place.size))
             answers = survey_ranks(world, device, config.threads, config.share_gpus)
-            seats = cluster_of(answers, world.place.hosts).seats(place.size, config.memory, process_bytes(answers))
-            plan = next(planner.ranking(config.mapping, seats))
+            ranks = cluster_of(answers, world.place.hosts).hardware(place.size, config.memory, process_bytes(answers))
+            plan = next(planner.ranking(config.mapping, ranks))
             if problem := plan.problem():
                 raise UserError(problem)
             _announce(plan, device)

@@ -194,7 +194,7 @@ def schedulers_for(
     serving: bool = False,
     looks_ahead: bool = True,
 ) -> list[Scheduler]:
-    job, groups, on_cpu = plan.job(), family.state_groups, plan.seats[0].budget.device is None
+    job, groups, on_cpu = plan.job(), family.state_groups, plan.hardware[0].budget.device is None
     sizes, slots = pool_sizes(job, groups, pages), min(limits.max_seqs, request_slots(job, groups, pages))
     # A GPU's cache is paid for whether it is used or not, and a size that the user gave is meant to be used.
     most_idle = pages_for(_IDLE_ON_CPU) if on_cpu and limits.cache_tokens is None else pages

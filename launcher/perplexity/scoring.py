@@ -15,7 +15,7 @@ from models.errors import UserError
 def score(runtime: Runtime, windows: Windows, on_logprobs: OnLogprobs | None) -> np.ndarray:
     """The log-probability of each scored token."""
     if runtime.adapter.lead:
-        raise UserError("lora= holds a tuned prompt, for which a window has no room. Leave it out.")
+        raise UserError("lora= holds a tuned prompt, which task=perplexity does not support. Leave it out.")
 
     def scoring(number: int, ids: list[int]) -> Scoring:
         each = on_logprobs and (lambda index, logprobs: on_logprobs(windows.number(number, index), logprobs))

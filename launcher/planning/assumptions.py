@@ -20,10 +20,10 @@ def assumptions(cluster: Cluster, plan: Plan, process: int, draft: int, training
                 f"  {count} GPU(s) of the kind {card.model}: {size(card.memory)} free, {card.bandwidth:g} GB/s, "
                 f"{card.tflops:g} TFLOP/s, PCIe at {card.pcie:g} GB/s"
             )
-    if plan.seats[-1].node:
+    if plan.hardware[-1].node:
         yield f"between nodes {_link(cluster.network)}, which is {8 * cluster.network.bandwidth:g} Gb/s"
     on_gpus = cluster.device == "cuda"
-    nccl = f", less {size(FOR_NCCL)} a GPU for NCCL" if on_gpus and len(plan.seats) > 1 else ""
+    nccl = f", less {size(FOR_NCCL)} a GPU for NCCL" if on_gpus and len(plan.hardware) > 1 else ""
     yield f"{USABLE:.0%} of that memory is usable{nccl}; a rank's process starts at {size(process)} of RAM"
     if on_gpus:
         yield f"a GPU reaches {costs.REACHED:.0%} of its bandwidth and its TFLOP/s"

@@ -19,11 +19,11 @@ def show_ranks(plan: Plan) -> None:
         f"Memory, with up to {tokens} tokens of KV cache; more comes out of headroom. Step and peak RAM are estimates."
     )
     table = _table(title, *columns)
-    for rank, (seat, footprint) in enumerate(zip(plan.seats, plan.footprints, strict=True)):
+    for rank, (hardware, footprint) in enumerate(zip(plan.hardware, plan.footprints, strict=True)):
         layers, cache = footprint.stage.layers, footprint.wanted_cache_bytes
         held = footprint.weight_bytes, footprint.residency.device_bytes, footprint.step_bytes, cache
         sizes = map(size, (*held, footprint.headroom_bytes, footprint.peak_rss_bytes))
-        table.add_row(str(rank), str(seat.node), Text(seat.name), f"{layers[0]}-{layers[-1]}", *sizes)
+        table.add_row(str(rank), str(hardware.node), Text(hardware.name), f"{layers[0]}-{layers[-1]}", *sizes)
     _show(table)
 
 

@@ -15,9 +15,9 @@ from parallel.planner.words import size
 
 def fits_in(footprints: Sequence[Footprint]) -> str:
     """The slowest memory that holds any weight: gpu, ram or disk."""
-    if any(footprint.residency.away_bytes(paged=True) for footprint in footprints):
+    if any(footprint.residency.offloaded_bytes(paged=True) for footprint in footprints):
         return "disk"
-    return "ram" if any(each.residency.away or each.budget.device is None for each in footprints) else "gpu"
+    return "ram" if any(each.residency.offloaded or each.budget.device is None for each in footprints) else "gpu"
 
 
 @dataclass(frozen=True)
@@ -45,14 +45,16 @@ class Verdict:
 
     def words(self) -> str:
         footprints, context = self.plan.footprints, f"with a context of {self.context} tokens"
-        away, paged = (sum(each.residency.away_bytes(paged) for each in footprints) for paged in (False, True))
+        offloaded, paged = (
+            sum(each.residency.offloaded_bytes(paged) for each in footprints) for paged in (False, True)
+        )
         if paged:
             how = (
                 f"It runs only from disk, {context}: {size(paged)} of weights do not fit in RAM. Expect about "
                 f"{1 / self.plan.estimate.decode:.2g} s a token, less for what the page cache keeps."
             )
-        elif away:
-            how = f"It fits with offload to RAM, which holds {size(away)} of weights, {context}."
+        elif offloaded:
+            how = f"It fits with offload to RAM, which holds {size(offloaded)} of weights, {context}."
         else:
             how = f"It fits in {'GPU memory' if fits_in(footprints) == 'gpu' else 'RAM'}, {context}."
         lengths = dict.fromkeys((self.context, min(self.context, footprints[0].job.cache_tokens.wanted)))

@@ -51,8 +51,8 @@ def _plan(config: Config) -> int:
     adapters = read_adapters(config.lora, family)
     training, draft = training_for(config, family, adapters.paths, task), draft_bytes(config, cluster.device)
     planner = Planner(job_for(config, family, cluster.device, adapters.paths), family, adapters.contents, training)
-    seats = cluster.seats(_world_size(config.mapping, cluster), config.memory, process, config.threads, draft)
-    best, *_ = plans = list(planner.ranking(config.mapping, seats))
+    hardware = cluster.hardware(_world_size(config.mapping, cluster), config.memory, process, config.threads, draft)
+    best, *_ = plans = list(planner.ranking(config.mapping, hardware))
     fastest = max(plans, key=lambda plan: (plan.seems_to_fit, plan.estimate.batch))
 
     print("Assumed; cluster= and its file change the hardware:")
@@ -67,7 +67,7 @@ def _plan(config: Config) -> int:
         verdict = None
         print(f"It does not fit. {refusal}\n")
     show_ranking(plans[:_MOST_LISTED])
-    options = sbatch.options_for(cluster, seats)
+    options = sbatch.options_for(cluster, hardware)
     if verdict:
         print(f"The best mapping:\n  {_command(config, best, options)}")
         if left_out:
@@ -103,7 +103,7 @@ def _report(plan: Plan, verdict: Verdict | None) -> dict[str, Any]:
 
 
 def _command(config: Config, plan: Plan, slurm_options: list[str]) -> str:
-    start = ["srun", *slurm_options, "python", "-m", "launcher"] if plan.seats[-1].node else ["ggufrun"]
+    start = ["srun", *slurm_options, "python", "-m", "launcher"] if plan.hardware[-1].node else ["ggufrun"]
     return shlex.join([*start, *_overrides(config, plan)])
 
 

@@ -64,7 +64,7 @@ class _Rollouts:
             if sequence.error is not None:
                 raise UserError(f"Row {number}: {sequence.error}")
             if len(sequence.prompt_ids) >= longest:
-                raise UserError(f"Row {number} leaves no room for an answer. Raise finetune.max_length={longest}.")
+                raise UserError(f"Row {number} leaves no tokens for an answer. Raise finetune.max_length={longest}.")
 
     def step(self, rows: list[Row]) -> Row:
         answers, rewards = self._sample(rows, self.hybrid.steps + 1)

@@ -51,7 +51,7 @@ class Offloading(Kernels):
         decode, tokens = batch.is_decode, {}
         for source in self._sources:
             count = rows if rows is not None and source.item.at_end else batch.n_tokens
-            if source.away.streams(count, decode):
+            if source.offload.streams(count, decode):
                 tokens[source] = count
 
         def start() -> Tensor:
@@ -64,7 +64,7 @@ class Offloading(Kernels):
         self._kernels.unrecorded(start, (0,))
 
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
-        if not isinstance(table, Offloaded) or (self._device == _HOST and not table.source.away.paged):
+        if not isinstance(table, Offloaded) or (self._device == _HOST and not table.source.offload.paged):
             return self._kernels.embed(tokens, _plain(table), first)
 
         def look_up() -> Tensor:
@@ -143,7 +143,7 @@ class Offloading(Kernels):
     def _is_at_hand(self, weight: Packed) -> bool:
         if not isinstance(weight, Offloaded):
             return True
-        return self._device == _HOST and not weight.streams and not weight.source.away.paged
+        return self._device == _HOST and not weight.streams and not weight.source.offload.paged
 
     def _summed(
         self,

@@ -46,7 +46,7 @@ class Item:
 
 
 @dataclass(frozen=True)
-class Away:
+class Offload:
     """How an offloaded weight runs: a step of at least so many tokens streams it, and a smaller one uses the host."""
 
     prefill_from: float = math.inf
@@ -63,19 +63,19 @@ class Away:
 
 @dataclass(frozen=True)
 class Residency:
-    """A rank's matrices, those of them that are offloaded (`away`), and the bytes of each streaming `slot`."""
+    """A rank's matrices, those of them that are `offloaded`, and the bytes of each streaming `slot`."""
 
     items: list[Item]
     vectors: int  # bytes, with those of a prediction block; these always stay
-    away: dict[Item, Away]
+    offloaded: dict[Item, Offload]
     slot: int = 0
 
     @cached_property
     def device_bytes(self) -> int:
-        return self.vectors + 2 * self.slot + _bytes(item for item in self.items if item not in self.away)
+        return self.vectors + 2 * self.slot + _bytes(item for item in self.items if item not in self.offloaded)
 
-    def away_bytes(self, paged: bool) -> int:
-        return _bytes(item for item, away in self.away.items() if away.paged == paged)
+    def offloaded_bytes(self, paged: bool) -> int:
+        return _bytes(item for item, offload in self.offloaded.items() if offload.paged == paged)
 
     @classmethod
     def of(cls, stage: Stage, wishes: Mapping[Matrix, Wish]) -> "Residency":
@@ -104,7 +104,7 @@ class Residency:
     @cached_property
     def least_on_device(self) -> int:
         """The smallest budget that `within` takes: the vectors, and slots that hold a row."""
-        return self.vectors + 2 * _smallest_slot(item for item in self.items if _away(item).may_stream)
+        return self.vectors + 2 * _smallest_slot(item for item in self.items if _offload(item).may_stream)
 
     def within(self, budget: float) -> "Residency":
         """Offloads until the device's weights and slots fit in `budget` bytes."""
@@ -115,19 +115,19 @@ class Residency:
         if spare < 2 * _slot(leaving, budget / 8):
             kept = _most_read(candidates, budget - 2 * _slot(self.items, budget / 8))
             leaving, spare = [item for item in self.items if item not in kept], budget - _bytes(kept)
-        return replace(self, away={item: _away(item) for item in leaving}, slot=_slot(leaving, spare / 2))
+        return replace(self, offloaded={item: _offload(item) for item in leaving}, slot=_slot(leaving, spare / 2))
 
     def paged_past(self, budget: float, device_is_host: bool) -> "Residency":
         """Leaves weights in their file until no more than `budget` bytes are kept in the host's memory."""
-        on_host = self.items if device_is_host else list(self.away)
+        on_host = self.items if device_is_host else list(self.offloaded)
         if _bytes(on_host) <= budget:
             return self
         # Which experts are worth keeping is known only to the page cache. A stack of many tensors is always a copy.
         copies = {item for item in on_host if len(item.matrix.slice.tensors) > 1}
         dense = [item for item in on_host if item.part < Part.ROUTED_EXPERTS and item not in copies]
         kept = copies | _most_read(dense, budget - _bytes(copies) - self.window_bytes())
-        paged = {item: replace(self.away.get(item, Away()), paged=True) for item in on_host if item not in kept}
-        return replace(self, away=self.away | paged)
+        paged = {item: replace(self.offloaded.get(item, Offload()), paged=True) for item in on_host if item not in kept}
+        return replace(self, offloaded=self.offloaded | paged)
 
     def window_bytes(self) -> int:
         """The most of paged weights that is mapped at once."""
@@ -151,13 +151,15 @@ def _most_read(items: Iterable[Item], budget: float) -> set[Item]:
     return kept
 
 
-def _away(item: Item) -> Away:
+def _offload(item: Item) -> Offload:
     if not (usage := item.matrix.usage):  # a token reads one row of the embedding
-        return Away()
+        return Offload()
     decode = _STREAM_FOR_DECODE / usage
     prefill = decode if item.at_end else 1 if usage == 1 else _STREAM_EXPERTS_FOR_PREFILL / usage
     asked = {"device": 1, "host": math.inf}
-    return Away(asked.get(item.wish.prefill_device or "", prefill), asked.get(item.wish.generate_device or "", decode))
+    return Offload(
+        asked.get(item.wish.prefill_device or "", prefill), asked.get(item.wish.generate_device or "", decode)
+    )
 
 
 def _smallest_slot(items: Iterable[Item]) -> int:
@@ -168,6 +170,6 @@ def _smallest_slot(items: Iterable[Item]) -> int:
 
 def _slot(items: Iterable[Item], most: float) -> int:
     """The size of a slot for those `items` that would stream: small enough that copies overlap the compute."""
-    streamed = [item for item in items if _away(item).may_stream]
+    streamed = [item for item in items if _offload(item).may_stream]
     size = int(min(most, LARGEST_SLOT, _bytes(streamed) / 8))
     return max(_smallest_slot(streamed), size - size % aligned(1))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from models.offload.residency import WINDOW, Away, Item
+from models.offload.residency import WINDOW, Item, Offload
 from models.offload.schedule import Piece, cut
 from models.weights.loader import Loader
 
@@ -13,8 +13,8 @@ from models.weights.loader import Loader
 class Source:
     """An offloaded weight's data on the host, as a stack of matrices, and the experts that this pass needs of it."""
 
-    def __init__(self, item: Item, away: Away, loader: Loader) -> None:
-        self.item, self.away, self._loader = item, away, loader
+    def __init__(self, item: Item, offload: Offload, loader: Loader) -> None:
+        self.item, self.offload, self._loader = item, offload, loader
         data = item.matrix.packed.data
         self.stack = data if data.dim() == 3 else data[None]
         self.sizes = (self.stack.shape[0], self.stack.shape[1], self.stack.shape[2])
@@ -29,7 +29,7 @@ class Source:
         chosen = [expert for expert in torch.unique(experts).tolist() if 0 <= expert < len(self.stack)]
         if chosen != self.chosen:
             self.chosen = chosen
-            if self.away.paged:
+            if self.offload.paged:
                 self._read_ahead(chosen, next(self._windows(chosen), None))
 
     def wanted(self, among: range) -> Sequence[int]:
@@ -39,7 +39,7 @@ class Source:
         """For computing on the host. A paged weight comes a window at a time, while the disk reads the next."""
         if not (wanted := self.wanted(among)):
             return
-        if not self.away.paged:
+        if not self.offload.paged:
             yield (whole := Piece(among, range(self.sizes[1]), 0)), self.view(whole)
             return
         windows = list(self._windows(wanted))
@@ -49,7 +49,7 @@ class Source:
             self.release()
 
     def release(self) -> None:
-        if self.away.paged:
+        if self.offload.paged:
             self._loader.release(self.item.matrix.slice.tensors[0])
 
     def _windows(self, wanted: Sequence[int]) -> Iterator[Piece]:

@@ -57,7 +57,7 @@ def _record(entry: str, request: str) -> Path:
 
 
 def cache_error(cache: str, error: Exception) -> UserError:
-    return UserError(f"Cannot use the cache {cache} ({error}). Make room there, or set HF_HOME to another folder.")
+    return UserError(f"Cannot use the cache {cache} ({error}). Free space there, or set HF_HOME to another folder.")
 
 
 def _recorded(record: Path) -> list[Path]:

@@ -47,7 +47,7 @@ _NVLINK_LATENCY = 5
 class Card(_Spec):
     """A GPU, as an item of a cluster file's `cards`."""
 
-    model: str = "card"
+    model: str = "GPU"
     count: Count = 1
     memory: Size
     bandwidth: Bandwidth = 1000
@@ -75,7 +75,7 @@ class Node(_Spec):
     @model_validator(mode="after")
     def _has_a_rank_for_each_card(self) -> Self:
         if self.cards and "ranks" in self.model_fields_set and self.ranks != len(self.devices):
-            raise ValueError("ranks is for a node with no cards. Give the card a count, as in {model: h100, count: 8}")
+            raise ValueError("ranks is for a node with no GPUs. Give the GPU a count, as in {model: h100, count: 8}")
         return self
 
     @property
@@ -97,9 +97,7 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class Seat:
-    """One rank's hardware."""
-
+class RankHardware:
     node: int
     cores: int
     budget: MemoryBudget
@@ -110,7 +108,7 @@ class Seat:
     link: Link
     network: Link
 
-    def link_to(self, other: "Seat") -> Link:
+    def link_to(self, other: "RankHardware") -> Link:
         return self.link if other.node == self.node else self.network
 
 
@@ -121,7 +119,7 @@ class Cluster(_Spec):
     @model_validator(mode="after")
     def _is_one_job(self) -> Self:
         if len({bool(node.cards) for node in self.nodes}) > 1:
-            raise ValueError("either all nodes have cards, or none has")
+            raise ValueError("either all nodes have GPUs, or none has")
         if self.size > 4096:
             raise ValueError("a cluster has at most 4096 ranks")
         return self
@@ -134,23 +132,23 @@ class Cluster(_Spec):
     def device(self) -> str:
         return "cuda" if self.nodes[0].cards else "cpu"
 
-    def seats(
+    def hardware(
         self,
         ranks: int,
         given: MemoryRequest,
         process_bytes: int,
         threads: int | None = None,
         draft_bytes: int = 0,
-    ) -> list[Seat]:
+    ) -> list[RankHardware]:
         """The hardware of the first `ranks` ranks. `process_bytes` is what a rank takes before it has a model.
 
         `draft_bytes` is for a draft model that rank 0 has yet to load.
         """
-        seats: list[Seat] = []
+        hardware: list[RankHardware] = []
         for index, node in enumerate(kind for kind in self.nodes for _ in range(kind.count)):
-            devices = node.devices[: ranks - len(seats)]
+            devices = node.devices[: ranks - len(hardware)]
             for card in devices:
-                cores, draft = max(1, node.cores // len(devices)), 0 if seats else draft_bytes
+                cores, draft = max(1, node.cores // len(devices)), 0 if hardware else draft_bytes
                 cores = min(cores, threads or cores)
                 host = Speed(1e9 * min(cores * A_CORE[0], node.bandwidth / len(devices)), 1e12 * cores * A_CORE[1])
                 ram = int(USABLE * node.memory) // len(devices)
@@ -162,6 +160,6 @@ class Cluster(_Spec):
                     budget = MemoryBudget(ram, process_bytes, max(0, free))
                     device = Speed(1e9 * card.bandwidth, 1e12 * card.tflops)
                     rest = card.model, device, host, min(1e9 * card.pcie, host.bandwidth)
-                budget = budget.within(*given.of(len(seats), ranks))
-                seats.append(Seat(index, cores, budget, *rest, node.inner_link, self.network))
-        return seats
+                budget = budget.within(*given.of(len(hardware), ranks))
+                hardware.append(RankHardware(index, cores, budget, *rest, node.inner_link, self.network))
+        return hardware

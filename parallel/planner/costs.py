@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from parallel.machine.all_reduce import AllReducePolicy, Method
 from parallel.mapping import Mapping
-from parallel.planner.cluster import Link, NvLink, Seat, Speed
+from parallel.planner.cluster import Link, NvLink, RankHardware, Speed
 from parallel.planner.footprint import Footprint
 
 REACHED = 0.6  # of a GPU's datasheet figures
@@ -58,17 +58,21 @@ class StageCost:
     """A stage's times, in seconds. `footprint` is its largest shard's, and `shares` are its ranks' proportions."""
 
     def __init__(
-        self, footprint: Footprint, members: Sequence[Seat], receiver: Seat | None, shares: Sequence[int]
+        self,
+        footprint: Footprint,
+        members: Sequence[RankHardware],
+        receiver: RankHardware | None,
+        shares: Sequence[int],
     ) -> None:
         self._footprint, self._size = footprint, len(members)
-        self._loads = {(seat, share / max(shares)) for seat, share in zip(members, shares, strict=True)}
+        self._loads = {(rank, share / max(shares)) for rank, share in zip(members, shares, strict=True)}
         self._inner = members[0].link_to(members[-1])
-        self._policy, self._bandwidth = AllReducePolicy(), min(seat.device.bandwidth for seat in members)
+        self._policy, self._bandwidth = AllReducePolicy(), min(rank.device.bandwidth for rank in members)
         if (job := footprint.job).device == "cuda" and not job.share_gpus and self._size > 1:
             nvlink, bfloat16 = isinstance(self._inner, NvLink), job.dtype in ("auto", "bfloat16")
             self._policy = AllReducePolicy.of(job.all_reduce, nvlink, bfloat16)
         self._onward = None if receiver is None else members[0].link_to(receiver)
-        away = footprint.residency.away
+        offloaded = footprint.residency.offloaded
         self._weights = Counter(
             (
                 item.nbytes,
@@ -76,7 +80,7 @@ class StageCost:
                 ISSUE_BOUNDS.get(item.matrix.slice.type.name, 1),
                 item.matrix.usage,
                 item.at_end,
-                away.get(item),
+                offloaded.get(item),
             )
             for item in footprint.residency.items
         )
@@ -88,7 +92,7 @@ class StageCost:
     def compute(self, work: Work) -> float:
         """The slowest rank's time for a step, with the all-reduces."""
         reducing = self._all_reduces * self.all_reduce(work.tokens)
-        return max(load * self._on(seat, work) for seat, load in self._loads) + reducing
+        return max(load * self._on(rank, work) for rank, load in self._loads) + reducing
 
     def all_reduce(self, tokens: float) -> float:
         size, nbytes, converting = self._size, 4 * tokens * self._footprint.stage.summed_width, 0.0
@@ -105,33 +109,33 @@ class StageCost:
     def _hidden(self, work: Work) -> float:
         return 4 * work.tokens * self._footprint.stage.width
 
-    def _on(self, seat: Seat, work: Work) -> float:
-        footprint, reached = self._footprint, 1 if seat.budget.device is None else REACHED
-        device = Speed(reached * seat.device.bandwidth, reached * seat.device.rate)
+    def _on(self, rank: RankHardware, work: Work) -> float:
+        footprint, reached = self._footprint, 1 if rank.budget.device is None else REACHED
+        device = Speed(reached * rank.device.bandwidth, reached * rank.device.rate)
         seconds, copying = A_LAYER * len(footprint.stage.layers), 0.0
         for mixing, layers in self._mixing.items():
             seconds += layers * _bound(*mixing.of(work.tokens, work.sequences, work.cached, work.pairs), device)
-        for (nbytes, values, bound, usage, at_end, away), alike in self._weights.items():
+        for (nbytes, values, bound, usage, at_end, offload), alike in self._weights.items():
             count = work.rows if at_end else work.tokens
             read = alike * nbytes * (1 - (1 - usage) ** count)
-            streams = away is not None and away.streams(count, decode=work.tokens == work.sequences)
-            speed = device if away is None or streams else seat.host
-            on_gpu = speed is device and seat.budget.device is not None
+            streams = offload is not None and offload.streams(count, decode=work.tokens == work.sequences)
+            speed = device if offload is None or streams else rank.host
+            on_gpu = speed is device and rank.budget.device is not None
             seconds += _bound(read / bound if on_gpu else read, 2 * alike * count * usage * values, speed)
-            copying += read / DISK if away is not None and away.paged else read / seat.copy_rate if streams else 0
+            copying += read / DISK if offload is not None and offload.paged else read / rank.copy_rate if streams else 0
         return max(seconds, copying)
 
 
-def stage_costs(mapping: Mapping, seats: Sequence[Seat], stages: Sequence[Footprint]) -> list[StageCost]:
+def stage_costs(mapping: Mapping, hardware: Sequence[RankHardware], stages: Sequence[Footprint]) -> list[StageCost]:
     """One for each stage of the first replica."""
-    receivers = [*(seats[group.start] for group in mapping.tp_groups[1 : mapping.pp_size]), None]
-    members = [seats[group.start : group.stop] for group in mapping.tp_groups]
+    receivers = [*(hardware[group.start] for group in mapping.tp_groups[1 : mapping.pp_size]), None]
+    members = [hardware[group.start : group.stop] for group in mapping.tp_groups]
     shares = [mapping.shard(group.start).proportions for group in mapping.tp_groups]
     return list(map(StageCost, stages, members, receivers, shares))
 
 
-def estimate(mapping: Mapping, seats: Sequence[Seat], stages: Sequence[Footprint]) -> Estimate:
-    job, costs = stages[0].job, stage_costs(mapping, seats, stages)
+def estimate(mapping: Mapping, hardware: Sequence[RankHardware], stages: Sequence[Footprint]) -> Estimate:
+    job, costs = stages[0].job, stage_costs(mapping, hardware, stages)
     context = job.cache_tokens.wanted // 2  # on average
 
     def times(tokens: float, sequences: float, context: int = context) -> list[float]:

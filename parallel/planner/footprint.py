@@ -90,7 +90,7 @@ class Footprint:
         The system cannot drop a copy as it does a file's pages, so half of the memory must stay free of them.
         """
         budget = self.budget
-        is_spare = 2 * self.weight_bytes <= budget.host and not self.residency.away
+        is_spare = 2 * self.weight_bytes <= budget.host and not self.residency.offloaded
         return self.job.repack and budget.device_is_host and is_spare
 
     def pages_in(self, size: int) -> int:
@@ -192,13 +192,13 @@ class Footprint:
         return self.budget.process + _START_UP[self.job.device] + (buffer if self.job.device == "cpu" else 0)
 
     def _mapped(self, residency: Residency) -> int:
-        window = min(residency.away_bytes(paged=True), residency.window_bytes())
+        window = min(residency.offloaded_bytes(paged=True), residency.window_bytes())
         return sum(item.nbytes for item in self._kept(residency)) + window
 
     def _kept(self, residency: Residency) -> list[Item]:
         """The weights that stay in the host's memory."""
-        away, resident_too = residency.away, self.budget.device_is_host
-        return [item for item in residency.items if (not away[item].paged if item in away else resident_too)]
+        offloaded, resident_too = residency.offloaded, self.budget.device_is_host
+        return [item for item in residency.items if (not offloaded[item].paged if item in offloaded else resident_too)]
 
 
 def _up(size: int) -> str:

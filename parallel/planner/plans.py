@@ -18,7 +18,7 @@ from models.weights.slices import Shard
 from parallel.budget import MemoryBudget
 from parallel.job import Job
 from parallel.mapping import Mapping
-from parallel.planner.cluster import Seat
+from parallel.planner.cluster import RankHardware
 from parallel.planner.costs import Estimate, estimate
 from parallel.planner.footprint import Footprint
 from parallel.planner.mappings import plan_stage, possible_mappings
@@ -36,13 +36,13 @@ class Plan:
     """A mapping on given hardware. The `seems_` properties look only at `samples`, and so are quick."""
 
     def __init__(
-        self, job: Job, seats: Sequence[Seat], footprint: Callable[[Mapping, int, MemoryBudget], Footprint]
+        self, job: Job, hardware: Sequence[RankHardware], footprint: Callable[[Mapping, int, MemoryBudget], Footprint]
     ) -> None:
-        self.mapping, self.seats, self._job, self._footprint = job.mapping, seats, job, footprint
+        self.mapping, self.hardware, self._job, self._footprint = job.mapping, hardware, job, footprint
 
     @cached_property
     def footprints(self) -> list[Footprint]:
-        return [self._footprint(self.mapping, rank, seat.budget) for rank, seat in enumerate(self.seats)]
+        return [self._footprint(self.mapping, rank, each.budget) for rank, each in enumerate(self.hardware)]
 
     @cached_property
     def largest(self) -> list[Footprint]:
@@ -60,13 +60,13 @@ class Plan:
         for rank, share in zip(group, self.mapping.shard(group.start).proportions, strict=True):
             alike.setdefault(share, []).append(rank)
         return [
-            self._footprint(self.mapping, ranks[0], min((self.seats[rank].budget for rank in ranks), key=_capacity))
+            self._footprint(self.mapping, ranks[0], min((self.hardware[rank].budget for rank in ranks), key=_capacity))
             for _, ranks in sorted(alike.items(), reverse=True)
         ]
 
     @cached_property
     def estimate(self) -> Estimate:
-        return estimate(self.mapping, self.seats, self.largest)
+        return estimate(self.mapping, self.hardware, self.largest)
 
     @cached_property
     def seems_to_fit(self) -> bool:
@@ -74,7 +74,7 @@ class Plan:
 
     @property
     def seems_to_offload(self) -> bool:
-        return any(footprint.residency.away for footprint in self.samples)
+        return any(footprint.residency.offloaded for footprint in self.samples)
 
     @property
     def seems_resident(self) -> bool:
@@ -96,7 +96,7 @@ class Plan:
         job = replace(self._job, budgets=tuple(footprint.budget for footprint in self.footprints))
         if any(rule.replace for rule in job.rules):  # the user's code may do anything
             return replace(job, most_recorded=0)
-        if any(footprint.residency.away for footprint in self.footprints):
+        if any(footprint.residency.offloaded for footprint in self.footprints):
             return replace(job, most_recorded=_MOST_RECORDED_WITH_CUTS)
         return job
 
@@ -122,13 +122,13 @@ class Planner:
         possible_mappings(self._family, self._whole, replace(request, dp_size=request.dp_size or 1), [1] * ranks)
         budgets.of(0, ranks)
 
-    def plans(self, request: MappingRequest, seats: Sequence[Seat]) -> list[Plan]:
+    def plans(self, request: MappingRequest, hardware: Sequence[RankHardware]) -> list[Plan]:
         """Shards follow memory. Where that would cost speed, even shards are kept if they hold every weight."""
-        capacities = [_capacity(seat.budget) for seat in seats]
+        capacities = [_capacity(each.budget) for each in hardware]
 
         def planned(even: bool) -> list[Plan]:
             mappings = possible_mappings(self._family, self._whole, request, capacities, even)
-            return [Plan(replace(self._job, mapping=mapping), seats, self._footprint) for mapping in mappings]
+            return [Plan(replace(self._job, mapping=mapping), hardware, self._footprint) for mapping in mappings]
 
         plans = planned(even=False)
         if not any(map(_burdens_a_slow_rank, plans)):
@@ -136,14 +136,14 @@ class Planner:
         pairs = zip(plans, planned(even=True), strict=True)
         return [even if _burdens_a_slow_rank(plan) and even.seems_resident else plan for plan, even in pairs]
 
-    def ranking(self, request: MappingRequest, seats: Sequence[Seat]) -> Iterator[Plan]:
+    def ranking(self, request: MappingRequest, hardware: Sequence[RankHardware]) -> Iterator[Plan]:
         """The plans with the fewest replicas, best first: a run takes the first. Then those with more, best first.
 
         Past the two smallest sizes of replica that hold the weights, replicas only get fewer, and are left out.
         """
         replicas = attrgetter("mapping.dp_size")
         fewest, *others = (
-            list(same) for _, same in groupby(sorted(self.plans(request, seats), key=replicas), replicas)
+            list(same) for _, same in groupby(sorted(self.plans(request, hardware), key=replicas), replicas)
         )
         quickest = partial(self._with_quicker_stages, request)
         yield from ranked(map(quickest, fewest))
@@ -160,7 +160,7 @@ class Planner:
         even = replace(plan.mapping, pp_partition=(each + 1,) * more + (each,) * (stages - more))
         if request.pp_partition or self._job.device != "cuda" or even == plan.mapping:
             return plan
-        other = Plan(replace(self._job, mapping=even), plan.seats, self._footprint)
+        other = Plan(replace(self._job, mapping=even), plan.hardware, self._footprint)
         if not other.seems_resident or (new := other.estimate).sequences < (old := plan.estimate).sequences:
             return plan
         return other if new.batch * new.prefill > _WORTH_UNEVEN_BYTES * old.batch * old.prefill else plan
@@ -189,9 +189,11 @@ def _burdens_a_slow_rank(plan: Plan) -> bool:
     """Whether a slower GPU has the larger shard. More RAM says nothing of a host's speed, so it counts as slower."""
     if not (shares := plan.mapping.shares):
         return False
-    if any(seat.budget.device_is_host for seat in plan.seats):
+    if any(each.budget.device_is_host for each in plan.hardware):
         return True
-    stages = ({(shares[rank], plan.seats[rank].device.bandwidth) for rank in group} for group in plan.mapping.tp_groups)
+    stages = (
+        {(shares[rank], plan.hardware[rank].device.bandwidth) for rank in group} for group in plan.mapping.tp_groups
+    )
     return any(a[0] > b[0] and a[1] < b[1] for kinds in stages for a, b in permutations(kinds, 2))
 
 

@@ -26,8 +26,8 @@ def offloading(plan: Plan) -> str | None:
     """What is not on the devices, over all ranks."""
     parts, paged = Counter[Part](), 0
     for footprint in plan.footprints:
-        paged += footprint.residency.away_bytes(paged=True)
-        for item in footprint.residency.away:
+        paged += footprint.residency.offloaded_bytes(paged=True)
+        for item in footprint.residency.offloaded:
             parts[item.part] += item.nbytes
     if not parts:
         return None

@@ -31,19 +31,19 @@ def llama_8b(tmp_path_factory):
 )
 def test_an_all_reduce_costs_what_its_method_does(llama_8b, card, nodes, keys, expected):
     node = {"count": nodes, "memory": "1TiB", "cards": [{"model": card, "count": 8 // nodes}]}
-    seats = Cluster.model_validate({"nodes": [node]}).seats(8, MemoryRequest(), 0)
+    hardware = Cluster.model_validate({"nodes": [node]}).hardware(8, MemoryRequest(), 0)
     planner = Planner(job_for(Config(**keys), llama_8b, "cuda", ()), llama_8b)
-    [plan] = planner.plans(MappingRequest(1, 8, dp_size=1), seats)
-    [cost] = stage_costs(plan.mapping, plan.seats, plan.largest)
+    [plan] = planner.plans(MappingRequest(1, 8, dp_size=1), hardware)
+    [cost] = stage_costs(plan.mapping, plan.hardware, plan.largest)
     assert [1e6 * cost.all_reduce(tokens) for tokens in (1, 2048)] == pytest.approx(expected, rel=1e-3)
 
 
 @pytest.mark.parametrize(("name", "a_layer"), [("llama", 2), ("command-r", 1), ("nemotron_h", 1), ("gemma4-moe", 3)])
 def test_a_layer_costs_as_many_all_reduces_as_it_makes(zoo, name, a_layer):
     family, link = family_of(read_model(zoo.get(name).path)), {"bandwidth": 1, "latency": 1e7}  # which outweighs all
-    seats = Cluster.model_validate({"nodes": [{"memory": "1TiB", "ranks": 2, "link": link}]}).seats(
+    hardware = Cluster.model_validate({"nodes": [{"memory": "1TiB", "ranks": 2, "link": link}]}).hardware(
         2, MemoryRequest(), 0
     )
-    [plan] = Planner(job_for(Config(), family, "cpu", ()), family).plans(MappingRequest(1, 2, dp_size=1), seats)
-    [cost] = stage_costs(plan.mapping, plan.seats, plan.largest)
+    [plan] = Planner(job_for(Config(), family, "cpu", ()), family).plans(MappingRequest(1, 2, dp_size=1), hardware)
+    [cost] = stage_costs(plan.mapping, plan.hardware, plan.largest)
     assert round(cost.compute(Work.even(1, 1, 0)) / cost.all_reduce(1)) == a_layer * family.n_layers

@@ -25,24 +25,24 @@ def planned(zoo, family, rules=()):
     return Residency.of(stage, apply_rules(stage, TypeAdapter(list[Rule]).validate_python(rules)).wishes)
 
 
-def away(residency):
-    return {item.matrix.slice.tensors[0].name.removesuffix(".weight") for item in residency.away}
+def offloaded(residency):
+    return {item.matrix.slice.tensors[0].name.removesuffix(".weight") for item in residency.offloaded}
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen2moe", "deepseek-v3"])
 def test_any_room_is_kept_to(zoo, family):
     whole, pick = planned(zoo, family), random.Random(0)
-    assert not whole.within(whole.device_bytes).away
+    assert not whole.within(whole.device_bytes).offloaded
     for room in pick.sample(range(whole.least_on_device, whole.device_bytes), 200):
-        assert whole.within(room).away and whole.within(room).device_bytes <= room
+        assert whole.within(room).offloaded and whole.within(room).device_bytes <= room
 
 
 def test_what_is_read_most_stays_longest(zoo):
     whole = planned(zoo, "deepseek-v3")
     experts = sum(item.nbytes for item in whole.items if item.part == Part.ROUTED_EXPERTS)
-    assert {item.part for item in whole.within(whole.device_bytes - experts // 4).away} <= set(list(Part)[-2:])
+    assert {item.part for item in whole.within(whole.device_bytes - experts // 4).offloaded} <= set(list(Part)[-2:])
     attention = sum(item.nbytes for item in whole.items if item.part == Part.ATTENTION)
-    assert Part.ATTENTION not in {item.part for item in whole.within(whole.vectors + 1.4 * attention).away}
+    assert Part.ATTENTION not in {item.part for item in whole.within(whole.vectors + 1.4 * attention).offloaded}
 
 
 def test_the_first_match_wins_and_children_inherit_unless_they_match(zoo):
@@ -52,9 +52,9 @@ def test_the_first_match_wins_and_children_inherit_unless_they_match(zoo):
         {"match": {"name": r"^blk\.1\.attention"}, "resident": True, "recursive": False},
         {"match": {"name": r"\.down$", "class": "models.layers.linear.Linear"}, "resident": False},
     ]
-    assert away(planned(zoo, "llama", rules).within(1 << 30)) == {"blk.1.ffn_down", "blk.2.ffn_down"}
+    assert offloaded(planned(zoo, "llama", rules).within(1 << 30)) == {"blk.1.ffn_down", "blk.2.ffn_down"}
     del rules[2]
-    assert away(planned(zoo, "llama", rules).within(1 << 30)) == {
+    assert offloaded(planned(zoo, "llama", rules).within(1 << 30)) == {
         *(f"blk.1.attn_{name}" for name in ("q", "k", "v", "output")),
         *("blk.1.ffn_down", "blk.2.ffn_down"),
     }
