@@ -25,7 +25,7 @@ from launcher.config_file import with_own_config
 from launcher.settings import Config, Form, keys_of, unknown_key, validate
 from launcher.settings.presets import CONF
 from launcher.settings.server import default_sampling
-from launcher.settings.unused import among, check_unused
+from launcher.settings.unused import among, check_unused, planned_task
 from launcher.usage import usage
 from models.errors import UserError
 from parallel.launch.imports import preload_torch
@@ -138,6 +138,10 @@ def _frozen(composed: DictConfig, typed: dict[str, str]) -> Config:
         if isinstance(values.get(key), dict) and values[key].keys() == {"file"}:
             values[key] = values[key]["file"]
     config = validate(Config, values)
+    if config.task == "plan" and (task := planned_task(config)[0]) != Config.task:
+        # Sampling keys that were not given take the planned task's defaults, so that the plan can tell which were.
+        sampling = OmegaConf.merge(composed, {"task": task}).sampling
+        config = validate(Config, values | {"sampling": OmegaConf.to_container(sampling, resolve=True)})
 
     def is_shared(key: str) -> bool:
         """In a sweep over tasks, or in a config file."""

@@ -57,6 +57,8 @@ _TASKS = {
     # A program with its own loop or server may hand over whole groups, and use the rest of them itself.
     ENGINE: _Keys((*_LOADING, *_GENERATING, "system", "finetune", "rollout.kl"), _TRAINING_LOOP, _OTHER_RUNS),
 }
+ONLY_FOR_PLANNING = ("task", "cluster", "sbatch", "report", "overwrite", "mapping")
+_PLANNED = ("generate", "serve", "finetune", "rollout")
 _ALWAYS_TEMPLATED = ("chat", "serve", "finetune", "rollout")
 _REMEDIES = {("convert", "dtype"): "Use convert.type for the type of the weights."}
 
@@ -92,6 +94,13 @@ def unused_keys(config: Config, task: str) -> Iterator[str]:
         untemplated = key == "chat_template" and config.chat_template is False and task in _ALWAYS_TEMPLATED
         if untemplated or among(key, keys.but) or not among(key, (*everywhere, *keys.used)):
             yield key
+
+
+def planned_task(config: Config) -> tuple[str, list[str]]:
+    """The task to plan for, and the given keys that it would refuse: the first that uses them all, or the default."""
+    unused = {task: [key for key in unused_keys(config, task) if key not in ONLY_FOR_PLANNING] for task in _PLANNED}
+    task = next((task for task, keys in unused.items() if not keys), Config.task)
+    return task, unused[task]
 
 
 def check_unused(config: Config, task: str, is_shared: Callable[[str], bool] = lambda _: False) -> None:

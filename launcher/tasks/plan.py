@@ -16,7 +16,7 @@ from launcher.planning.tables import show_ranking, show_ranks
 from launcher.planning.verdict import Verdict, fits_in
 from launcher.runs.paths import Paths
 from launcher.settings import Config, flatten, leaves
-from launcher.settings.unused import among, set_keys, unused_keys
+from launcher.settings.unused import ONLY_FOR_PLANNING, among, planned_task, set_keys
 from launcher.spelling import as_argument
 from models.errors import UserError
 from models.families import family_of
@@ -29,8 +29,6 @@ from parallel.planner.request import MappingRequest
 from parallel.planner.words import offloading, overrides_for
 
 _MOST_LISTED = 16
-_ONLY_FOR_PLANNING = ("task", "cluster", "sbatch", "report", "overwrite", "mapping")
-_PLANNED = ("generate", "serve", "finetune", "rollout")
 
 
 def run(config: Config) -> int:
@@ -47,7 +45,7 @@ def _plan(config: Config) -> int:
     if config.engine.draft == "mtp":
         add_prediction(family, flatten(config.metadata))
     cluster, process = cluster_for(config), memory.rss()
-    task, left_out = _planned_task(config)
+    task, left_out = planned_task(config)
     adapters = read_adapters(config.lora, family)
     training, draft = training_for(config, family, adapters.paths, task), draft_bytes(config, cluster.device)
     planner = Planner(job_for(config, family, cluster.device, adapters.paths), family, adapters.contents, training)
@@ -107,18 +105,11 @@ def _command(config: Config, plan: Plan, slurm_options: list[str]) -> str:
     return shlex.join([*start, *_overrides(config, plan)])
 
 
-def _planned_task(config: Config) -> tuple[str, list[str]]:
-    """The task to plan for, and the given keys that it would refuse: the first that uses them all, or the default."""
-    unused = {task: [key for key in unused_keys(config, task) if key not in _ONLY_FOR_PLANNING] for task in _PLANNED}
-    task = next((task for task, keys in unused.items() if not keys), Config.task)
-    return task, unused[task]
-
-
 def _overrides(config: Config, plan: Plan) -> list[str]:
     """What the user has set, with the plan's mapping."""
-    task, left_out = _planned_task(config)
+    task, left_out = planned_task(config)
     overrides = [] if task == Config.task else [f"task={task}"]
-    wanted = {key for key in set_keys(config) if not among(key, (*_ONLY_FOR_PLANNING, *left_out))}
+    wanted = {key for key in set_keys(replace(config, task=task)) if not among(key, (*ONLY_FOR_PLANNING, *left_out))}
     for key, value, _ in leaves(config):
         if key in wanted:
             items = flatten({key: value}) if key == "metadata" else {key: value}
