@@ -32,7 +32,7 @@ class Job:
     dtype: str
     kernels: str
     max_batch_tokens: int
-    max_seqs: int
+    max_seqs: int  # request slots and rows of a decode step; with drafts it can exceed engine.max_seqs
     context: int  # at most; the cache may turn out to hold less
     cache_tokens: CacheTokens
     rules: tuple[Rule, ...] = ()
@@ -41,6 +41,7 @@ class Job:
     adapters: tuple[Path, ...] = ()  # in the order of `Chunk.adapter`
     cache_type: str = "auto"
     cache_key: str = "engine.context"  # the one that sets `cache_tokens`, for messages
+    most_running: int | None = None  # engine.max_seqs
     draft_rows: int = 0  # the most drafted tokens in a step
     mtp: bool = False  # the last stage drafts, with the prediction block
     share_gpus: bool = False

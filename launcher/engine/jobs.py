@@ -26,6 +26,7 @@ def job_for(config: Config, family: Family, device: str, adapters: tuple[Path, .
         kernels=config.kernels,
         max_batch_tokens=limits.batch_tokens(on_cpu=device == "cpu"),
         max_seqs=limits.decode_rows,
+        most_running=limits.max_seqs,
         draft_rows=limits.decode_rows if limits.draft else 0,
         mtp=limits.draft == "mtp",
         context=limits.context or family.context,

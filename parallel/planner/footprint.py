@@ -100,7 +100,8 @@ class Footprint:
     def sequences_of(self, tokens: int) -> int:
         """How many sequences of that length can run at once."""
         pages = self.pages_in(self.cache_bytes)
-        return min(request_slots(self.job, self.stage.state_groups, pages), pages // max(1, pages_for(tokens)))
+        slots = request_slots(self.job, self.stage.state_groups, pages)
+        return min(slots, self.job.most_running or slots, pages // max(1, pages_for(tokens)))
 
     @property
     def wanted_cache_bytes(self) -> int:

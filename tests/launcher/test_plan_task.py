@@ -93,6 +93,20 @@ def test_the_batch_size_is_what_the_cache_holds(plan, llama_8b):
         return int(re.search(r"in GPU +[\d.]+ +(\d+)", plan(llama_8b, "cluster=h100", *keys)[1])[1])
 
     assert [batch_size(), batch_size("engine.max_seqs=5"), batch_size("engine.cache_tokens=4096")] == [32, 5, 2]
+    assert batch_size("engine.max_seqs=8", "engine.draft=ngram") == 8
+
+
+@pytest.mark.parametrize(
+    ("given", "printed"),
+    [
+        (["sampling.max_tokens=1024", "sampling.temperature=0"], {"max_tokens": 1024, "temperature": 0}),
+        (["sampling.top_k=5"], {"top_k": 5}),
+    ],
+)
+def test_a_planned_server_gets_just_the_sampling_keys_that_were_given(plan, zoo, given, printed):
+    command = best_command(plan(zoo.get("llama").path, "cluster=3090", "server.port=8001", *given)[1])
+    sampling = (word.removeprefix("sampling.").split("=") for word in command if word.startswith("sampling."))
+    assert "task=serve" in command and {key: float(value) for key, value in sampling} == printed
 
 
 def test_a_draft_model_takes_its_weights_and_cache_from_rank_0(plan, llama_8b):
