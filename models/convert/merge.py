@@ -112,7 +112,9 @@ def _adaptable(stage: Stage) -> Iterator[tuple[Matrix, SidePath, bool]]:
                 if layer.gate is not None:
                     yield layer.gate, layer.gate_lora, False
                 yield layer.up, layer.up_lora, False
-                yield layer.down, layer.down_lora, False
+                # Any scale but NVFP4's applies to an adapter's term too.
+                if layer.down_scale is None or layer.down.slice.type != QuantType.NVFP4:
+                    yield layer.down, layer.down_lora, False
 
 
 def _added(name: str, pieces: Iterable[torch.Tensor], terms: list[_Term]) -> Iterator[torch.Tensor]:

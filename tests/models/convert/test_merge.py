@@ -168,6 +168,26 @@ def test_what_cannot_be_merged_is_refused(zoo, merge, ggufrun, llama_lora, tmp_p
     assert [path.name for path in tmp_path.iterdir()] == ["tuned"]
 
 
+@pytest.mark.parametrize("kind", ["NVFP4", "F32"])
+def test_scaled_experts_are_merged_only_if_the_scale_applies_to_the_adapter_too(merge, tmp_path, kind):
+    original = tiny.convert("mixtral", tmp_path, intermediate_size=64)  # a block of NVFP4
+    with_lora(original, lora := tmp_path / "lora", target_modules=["w2"])
+    model, rng = Editable(tmp_path / "m.gguf"), np.random.default_rng(0)
+    for name in [name for name in model.tensors if name.endswith("down_exps.weight")]:
+        *outer, columns = model.tensors[name].shape
+        model.tensors[name.replace("weight", "scale")] = np.full(outer[0], 0.25, "f")
+        if kind == "NVFP4":
+            blocks = rng.integers(256, size=(*outer, columns // 64, 36), dtype=np.uint8)
+            blocks[..., :4] = 0x20  # the scales
+            model.tensors[name], model.types[name] = blocks.reshape(*outer, -1), gguf.GGMLQuantizationType.NVFP4
+    base = model.save(tmp_path / "base.gguf")
+    if kind == "NVFP4":
+        with pytest.raises(UserError, match="ffn_down_exps, which cannot be merged"):
+            merge(base, lora)
+    else:
+        assert scores(merge(base, lora)) == pytest.approx(scores(base, lora=lora), abs=EXACT_TOLERANCE)
+
+
 def test_a_model_that_changes_during_the_merge_leaves_no_result(zoo, merge, llama_lora, tmp_path, monkeypatch):
     base, real = shutil.copy(zoo.get("llama").path, tmp_path / "base.gguf"), writing._append_data
 
