@@ -6,8 +6,10 @@ Left alone, its grammar refuses commas, quotes and Chinese, reads `true` and `[a
 import json
 import logging
 import re
+from argparse import ArgumentError
 from contextlib import suppress
 
+from hydra._internal.utils import get_args_parser
 from hydra.core.override_parser.types import Quote, QuotedString
 
 from launcher.settings import Config, Form, leaves
@@ -17,6 +19,10 @@ log = logging.getLogger(__name__)
 
 _OVERRIDE = re.compile(r"\+{0,2}(?P<key>[\w.]+)=(?P<value>.*)", re.DOTALL)
 _FORMS = {name: key.metadata.get("form") for name, _, key in leaves(Config())}
+_USE_KEYS = (
+    "Arguments are key=value, as in model=m.gguf. --help lists the keys, and docs/flags.md translates the flags of "
+    "llama.cpp and vLLM."
+)
 _TAKE_A_VALUE = {
     "--cfg",
     "-c",
@@ -38,11 +44,24 @@ def protect(arguments: list[str]) -> list[str]:
     for before, argument in zip(["", *arguments], arguments, strict=False):
         if argument.startswith("-") or before in _TAKE_A_VALUE or (before in ("--info", "-i") and "=" not in argument):
             if argument.startswith("--") and (key := argument[2:].partition("=")[0]) in _FORMS:
-                raise UserError(f"There is no flag --{key}. Arguments are key=value, as in model=m.gguf.")
+                raise UserError(f"There is no flag --{key}. {_USE_KEYS}")
             flags.append(argument)
         else:
             overrides.append(_rewrite(argument, sweep))
+    if flags:
+        _check_flags(flags)
     return overrides + flags  # Hydra refuses a flag between two overrides
+
+
+def _check_flags(flags: list[str]) -> None:
+    """Hydra would answer a flag of llama.cpp or vLLM with a list of its own."""
+    parser = get_args_parser()
+    parser.exit_on_error = False
+    try:
+        if unknown := [word for word in parser.parse_known_args(flags)[1] if word.startswith("-")]:
+            raise UserError(f"There is no flag {unknown[0].partition('=')[0]}. {_USE_KEYS}")
+    except ArgumentError as error:
+        raise UserError(f"Cannot read {' '.join(flags)} ({error}). {_USE_KEYS}") from error
 
 
 def typed_values(arguments: list[str]) -> dict[str, str]:

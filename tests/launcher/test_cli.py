@@ -218,6 +218,8 @@ def test_the_input_is_never_the_output(llama):
         (["mapping=pp9"], ["mapping/pp9", "pp2"]),
         (["there"], ["'there'", "quotes"]),
         (["--model", "m.gguf"], ["--model", "key=value"]),
+        (["-ngl", "99"], ["no flag -ngl", "docs/flags.md"]),
+        (["-c", "4096"], ["-c 4096", "docs/flags.md"]),
         (["model=absent.gguf"], ["absent.gguf"]),
         (["model=https://example.org/org/repo"], ["https://example.org/org/repo", "hf:org/repo"]),
         (["input=rows.jsonl"], ["either prompt"]),
