@@ -17,7 +17,7 @@ def assumptions(cluster: Cluster, plan: Plan, process: int, draft: int, training
         for card in dict.fromkeys(node.cards):
             count = sum(other.count for other in node.cards if other == card)
             yield (
-                f"  {count} GPU(s) of the kind {card.model}: {size(card.memory)} free, {card.bandwidth:g} GB/s, "
+                f"  {count} x {card.model}: {size(card.memory)} free, {card.bandwidth:g} GB/s, "
                 f"{card.tflops:g} TFLOP/s, PCIe at {card.pcie:g} GB/s"
             )
     if plan.hardware[-1].node:
@@ -31,7 +31,7 @@ def assumptions(cluster: Cluster, plan: Plan, process: int, draft: int, training
         yield f"  but of its bandwidth only {', '.join(bounds)}"
     yield (
         f"a CPU core reaches {A_CORE[0]} GB/s and {A_CORE[1]} TFLOP/s; the disk reads {costs.DISK / 1e9:g} GB/s; "
-        f"a layer takes {costs.A_LAYER * 1e6:g} µs more"
+        f"each layer adds {costs.A_LAYER * 1e6:g} µs"
     )
     yield f"rank 0 takes {costs.A_STEP * 1e3:g} ms a step, and {costs.A_SEQUENCE * 1e6:g} µs for each of its sequences"
     if draft:

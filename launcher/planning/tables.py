@@ -14,9 +14,10 @@ _FITS = {"gpu": "in GPU", "ram": "in RAM", "disk": "from disk"}
 
 def show_ranks(plan: Plan) -> None:
     tokens = plan.footprints[0].job.cache_tokens.wanted
-    columns = "rank", "node", "device", "layers", "weights", "on device", "step", "cache", "headroom", "peak RAM"
+    columns = "rank", "node", "device", "layers", "weights", "on device", "step", "KV cache", "headroom", "peak RAM"
     title = (
-        f"Memory, with up to {tokens} tokens of KV cache; more comes out of headroom. Step and peak RAM are estimates."
+        f"Memory, with up to {tokens} tokens of KV cache; more comes out of headroom. Step (activations) and peak RAM "
+        "are estimates."
     )
     table = _table(title, *columns)
     for rank, (hardware, footprint) in enumerate(zip(plan.hardware, plan.footprints, strict=True)):
@@ -34,7 +35,7 @@ def show_ranking(plans: list[Plan]) -> None:
         f"{job.cache_tokens.wanted // 2} tokens."
     )
     columns = (
-        "ms a token, 1 sequence",
+        "ms/token, 1 sequence",
         "batch size",
         "batch tokens/s",
         f"prefill tokens/s, {job.max_batch_tokens} a step",

@@ -59,7 +59,7 @@ class Verdict:
             how = f"It fits in {'GPU memory' if fits_in(footprints) == 'gpu' else 'RAM'}, {context}."
         lengths = dict.fromkeys((self.context, min(self.context, footprints[0].job.cache_tokens.wanted)))
         counts = ", or ".join(map(self._held, lengths))
-        return f"{how}\nThe KV cache holds {counts} at once. engine.max_seqs lets {self._allowed} run together."
+        return f"{how}\nThe KV cache holds {counts} at once. engine.max_seqs allows up to {self._allowed}."
 
     @property
     def _allowed(self) -> int:

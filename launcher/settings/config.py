@@ -60,10 +60,10 @@ class Config:
     all_reduce: str = one_of(
         "auto", "nccl", "nccl_float32", description="between GPUs: auto, nccl (never one-shot) or nccl_float32"
     )
-    threads: int | None = key(None, "CPU threads a rank; null shares out the cores", ge=1, le=1024)
+    threads: int | None = key(None, "CPU threads per rank; null shares out the cores", ge=1, le=1024)
     dtype: str = one_of("auto", "bfloat16", "float16", "float32")
     kernels: str = one_of("auto", "reference", "cpu", "triton")
-    repack: bool = key(True, "on a CPU with memory to spare, copy the weights into a quicker layout")
+    repack: bool = key(True, "on a CPU with memory to spare, copy the weights into a faster layout")
     mapping: MappingRequest = field(default_factory=MappingRequest)
     memory: MemoryRequest = field(default_factory=MemoryRequest)
     placement: Any = key(None, "rules for what is offloaded: a preset, or a YAML file", Form.PRESET_OR_FILE)

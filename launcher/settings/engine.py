@@ -48,7 +48,7 @@ class Sampling:
 @dataclass(frozen=True)
 class Limits:
     max_batch_tokens: int | None = key(
-        None, "tokens a step, for chunked prefill; null is 2048 on GPUs and 512 on CPUs", ge=1
+        None, "tokens per step, for chunked prefill; null is 2048 on GPUs and 512 on CPUs", ge=1
     )
     max_seqs: int = key(32, "sequences at once, in continuous batching", ge=1, le=4096)
     context: int | None = key(None, "context length; null is the model's, if it fits", ge=2, le=1 << 30)
@@ -58,7 +58,7 @@ class Limits:
     draft: str | None = key(
         None, "speculative decoding: ngram, mtp, or a draft model of the same vocabulary", Form.PATH, min_length=1
     )
-    draft_tokens: int = key(15, "the most draft tokens for a sequence in a step", ge=1, le=63)
+    draft_tokens: int = key(15, "upper limit of draft tokens per sequence and step", ge=1, le=63)
 
     def batch_tokens(self, on_cpu: bool) -> int:
         return self.max_batch_tokens or (512 if on_cpu else 2048)

@@ -50,9 +50,9 @@ class MappingRequest:
 @dataclass(frozen=True)
 class MemoryRequest:
     device: Any = field(
-        default=None, metadata={"description": "such as 20GiB, or a list by rank; null is what is free"}
+        default=None, metadata={"description": "VRAM per rank, such as 20GiB, or a list by rank; null is what is free"}
     )
-    host: Any = field(default=None, metadata={"description": "the same for a rank's process on the host"})
+    host: Any = field(default=None, metadata={"description": "the same for a rank's RAM"})
     weights: Any = field(default=None, metadata={"description": "the same for the weights on a rank's device"})
 
     @field_validator("device", "host", "weights")
