@@ -68,7 +68,7 @@ class _Shadow(Sequence):
 def draft_config(config: Config, model: str) -> Config:
     """What the draft model is loaded with. It keeps `engine.draft`, since its own guesses need the same spare state."""
     cached = min(_MOST_CACHED, config.engine.cache_tokens or _MOST_CACHED)
-    hardware = {key: getattr(config, key) for key in ("device", "threads", "dtype", "kernels")}
+    hardware = {key: getattr(config, key) for key in ("device", "threads", "dtype", "kernels", "repack")}
     return Config(model=model, engine=replace(config.engine, context=None, cache_tokens=cached), **hardware)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from launcher import Engine, UserError
+from launcher.engine.draft_model import draft_config
 from launcher.settings import Config, leaves, validate
 from launcher.settings.unused import ENGINE, check_unused, unused_keys
 
@@ -118,3 +119,7 @@ def test_an_adapter_that_is_carried_on_cannot_take_another_shape(zoo, tmp_path):
         engine = Engine(path, lora=tmp_path / "a", finetune={key: value}, threads=1)
         with engine, pytest.raises(UserError, match=f"finetune.{key}"):
             engine.train()
+
+
+def test_repack_reaches_the_draft_model():
+    assert not draft_config(Config(repack=False), "small.gguf").repack
