@@ -89,7 +89,7 @@ def test_a_card_is_never_guessed(read, card):
         ("memory: 48", "48 has no unit"),
         ("memory: 512000", "no unit"),
         ("memory: 1,5TiB", "such as 20GiB"),
-        ("memory: 1TiB\n    ranks: 8", "Give the card a count"),
+        ("memory: 1TiB\n    ranks: 8", "Give the GPU a count"),
         ("memory: 1TiB\n    link:\n    bandwidth: 25", "line 5 gives no value for link"),
         ("memory: 1TiB\n    link: {bandwidth: 25, latency: 5e-6}", "microseconds"),
         ("memory: 1TiB\n    bandwidth: 100gb/s", "25GB/s or 200Gb/s"),
