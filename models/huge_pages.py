@@ -6,11 +6,11 @@ from contextlib import suppress
 import numpy as np
 
 
-def map_memory(size: int) -> np.ndarray:
+def map_memory(size: int, purpose: str = "the CPU kernels") -> np.ndarray:
     try:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except (OSError, OverflowError) as error:
-        raise MemoryError(f"cannot allocate {size:,} bytes: {error}") from None
+        raise MemoryError(f"cannot allocate {size:,} bytes for {purpose}: {error}") from None
     with suppress(AttributeError, OSError):  # only Linux has them, and not every build
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)

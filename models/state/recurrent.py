@@ -32,4 +32,4 @@ def _empty(shape: tuple[int, ...], device: torch.device) -> Tensor:
     size = math.prod(shape) * torch.float32.itemsize
     if device.type != "cpu" or size < _WORTH_HUGE_PAGES:
         return torch.empty(shape, device=device)
-    return torch.from_numpy(map_memory(size)).view(torch.float32).view(shape)
+    return torch.from_numpy(map_memory(size, "recurrent state")).view(torch.float32).view(shape)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -11,12 +12,15 @@ from torch import Tensor
 from parallel.comm import nccl, one_shot
 from parallel.comm.collectives import Collectives, CpuCollectives, StagedCollectives
 from parallel.comm.gpu_collectives import GpuCollectives
+from parallel.comm.pipes import Pipes
 from parallel.comm.world import PATIENCE, talking_to, wait
 from parallel.job import Job
 from parallel.machine import hardware
 from parallel.machine.cores import polite_threads
 from parallel.machine.stopwatch import Stopwatch
 from parallel.place import Place
+
+_PIPE_BYTES = 1 << 20  # the most that Linux gives by default
 
 
 class Links:
@@ -30,7 +34,7 @@ class Links:
         self._wire = torch.device("cpu") if self.is_staged else device  # where the tensors that are sent lie
         self._copies = None
         self._peers = {peer: self._names([peer]) for peer in (self.previous, self.next) if peer is not None}
-        self._pipe = self._group(range(mapping.world_size)) if mapping.pp_size > 1 else None
+        self._pipeline = self._group(range(mapping.world_size)) if mapping.pp_size > 1 else None
         self._stage = list(map(self._group, mapping.tp_groups))[rank // self.tp_size] if self.tp_size > 1 else None
         self._inbound = torch.get_device_module(self._wire).Stream()
         self._collectives: Collectives | None = None
@@ -41,6 +45,11 @@ class Links:
             self._collectives = CpuCollectives(self._stage, stopwatch, place.hosts[members.start : members.stop])
         elif self._stage is not None:
             self._collectives = self._on_gpus(job, members, stopwatch)
+        self._pipes = Pipes(_PIPE_BYTES)
+        if self._pipeline is not None and not self._has_nccl:
+            routes = [(a, b) for a, b in ((self.previous, rank), (rank, self.next)) if a is not None and b is not None]
+            with talking_to("another rank"):
+                self._pipes.open(routes, rank, place.hosts, self._pipeline)
         self._connect(members, job.step_tokens if self._has_nccl else 1, width)
 
     @property
@@ -72,7 +81,7 @@ class Links:
                         self.receive(tokens, width, backward)
                 if target is not None:
                     with self._reaching([target]):
-                        wait([self.post(hidden, backward)])
+                        wait(self.post(hidden, backward))
 
     @contextmanager
     def _reaching(self, ranks: Sequence[int]) -> Iterator[None]:
@@ -108,9 +117,10 @@ class Links:
             return dist.new_group(list(ranks), backend="nccl")
 
     def close(self, orderly: bool) -> None:
+        self._pipes.close()
         if self._collectives is not None:
             self._collectives.close(orderly)
-        for group in (self._pipe, self._stage, self._copies):
+        for group in (self._pipeline, self._stage, self._copies):
             if group is not None and orderly:
                 dist.destroy_process_group(group)
             elif group is not None and self._has_nccl:
@@ -134,22 +144,26 @@ class Links:
     def receive(self, tokens: int, width: int, backward: bool = False) -> Tensor:
         peer = self.next if backward else self.previous
         assert peer is not None
+        if (data := self._pipes.receive(peer)) is not None:
+            return torch.from_numpy(np.frombuffer(data, np.float32)).view(tokens, width).to(self.device)
         # NCCL starts a transfer after all that is queued on the current stream: here nothing, not the previous step.
         with talking_to(self._peers[peer]):
             with torch.get_device_module(self._wire).stream(self._inbound):
                 hidden = torch.empty(tokens, width, device=self._wire)
-                work = dist.irecv(hidden, peer, group=self._pipe)
+                work = dist.irecv(hidden, peer, group=self._pipeline)
             assert work is not None
             work.wait()
         if hidden.is_cuda:
             hidden.record_stream(torch.cuda.current_stream())
         return hidden.to(self.device)
 
-    def post(self, hidden: Tensor, backward: bool = False) -> dist.Work:
+    def post(self, hidden: Tensor, backward: bool = False) -> list[dist.Work]:
         """Start sending. The next step does not wait for it."""
-        peer = self.previous if backward else self.next
+        peer, hidden = self.previous if backward else self.next, hidden.to(self._wire)
         assert peer is not None
+        if hidden.is_cpu and self._pipes.send(peer, hidden.detach().view(-1).view(torch.uint8).numpy().data):
+            return []
         with talking_to(self._peers[peer]):
-            work = dist.isend(hidden.to(self._wire), peer, group=self._pipe)
+            work = dist.isend(hidden, peer, group=self._pipeline)
         assert work is not None
-        return work
+        return [work]

@@ -1,4 +1,4 @@
-"""The ranks of a job, and the control messages between them: JSON or arrays over gloo, never pickle."""
+"""The ranks of a job, and the control messages between them: JSON or arrays over gloo or a pipe, never pickle."""
 
 import json
 from collections import deque
@@ -17,6 +17,7 @@ from models.errors import RankLost, UserError
 from parallel.comm import nccl
 from parallel.comm.calls import Call, Result, plain, remote
 from parallel.comm.network import choose_interface
+from parallel.comm.pipes import Pipes, Route
 from parallel.machine.cores import allowed_cpus, polite_threads
 from parallel.place import Place
 from parallel.watchdog.guard import Guard
@@ -45,6 +46,7 @@ class World:
         """A single rank has no `guard`."""
         self.place, self._guard = place, guard
         self._cut_short = False
+        self._pipes = Pipes()
 
     @classmethod
     def join(cls, guard: Guard, folder: str | None = None) -> "World":
@@ -63,8 +65,20 @@ class World:
                 store = dist.FileStore(f"{folder}/ranks", -1)
             dist.init_process_group("gloo", rank=place.rank, world_size=place.size, store=store, timeout=PATIENCE)
             place = replace(place, among_sharers=_among_sharers(place, store))
-        guard.disconnect = dist.destroy_process_group
-        return cls(place, guard)
+        world = cls(place, guard)
+        guard.disconnect = world._disconnect
+        return world
+
+    def _disconnect(self) -> None:
+        self._pipes.close()
+        dist.destroy_process_group()
+
+    @remote
+    def open_pipes(self, routes: list[Route]) -> None:
+        """For the routes that carry many messages. They stay open for later models."""
+        if self.followers:
+            with talking_to("another rank"):
+                self._pipes.open(routes, self.place.rank, self.place.hosts, _everyone())
 
     @property
     def followers(self) -> range:
@@ -144,7 +158,7 @@ class World:
 
     def post_bytes(self, body: bytes, peers: Iterable[int]) -> list[dist.Work]:
         """Start sending. The result must be kept until it has been waited for."""
-        if not (peers := list(peers)):
+        if not (peers := [peer for peer in peers if not self._pipes.send(peer, body)]):
             return []
         data = bytearray(max(_FRAME, 8 + len(body)))
         data[:8], data[8 : 8 + len(body)] = len(body).to_bytes(8, "little"), body
@@ -163,6 +177,8 @@ class World:
                 _everyone().recv([torch.from_numpy(data)], peer, 0).wait()
             return data.tobytes()
 
+        if (body := self._pipes.receive(peer)) is not None:
+            return bytes(body)
         data = frame(_FRAME)
         end = 8 + int.from_bytes(data[:8], "little")
         return data[8:end] + (frame(end - _FRAME) if end > _FRAME else b"")

@@ -9,6 +9,7 @@ it may: NCCL runs a pair's transfers one after the other, and allocating memory 
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 import torch.distributed as dist
@@ -55,7 +56,7 @@ class Schedule:
         """The last stage gives each micro-batch's scores. If it is to `learn`, side paths gain their gradients."""
         stage, links = self.stage, self.links
         under_way: deque[MicroBatch] = deque()
-        sending: deque[dist.Work] = deque()
+        sending: deque[list[dist.Work]] = deque()
         scores: list[Scored] = []
 
         def arrival(index: int) -> Tensor | None:
@@ -88,6 +89,6 @@ class Schedule:
                     arrived = arrival(index + self.later_stages + 1)  # which that stage sends before it takes `grad`
                     sending.append(links.post(grad, backward=True))
             if len(sending) > 2 * self.pp_size + 2:  # so old that waiting for it holds up nobody
-                wait([sending.popleft()])
-        wait(sending)
+                wait(sending.popleft())
+        wait(chain.from_iterable(sending))
         return scores

@@ -54,7 +54,7 @@ def observe(worker: Worker, tokens: list[int]) -> dict[int, Seen]:
             notes.add("logits", logits_of(stage, out[-wanted:], kernels))
         notes.add("passed on", passed_on := runner([chunk], hidden, None))
         if links.next is not None:
-            wait([links.post(passed_on)])
+            wait(links.post(passed_on))
     return {layer: {name: torch.cat(steps) for name, steps in seen.items()} for layer, seen in notes.layers.items()}
 
 

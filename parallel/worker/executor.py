@@ -17,7 +17,7 @@ from parallel.machine import hardware
 from parallel.planner import survey
 from parallel.worker.follower import Follower
 from parallel.worker.own_files import require_parts
-from parallel.worker.relay import END_OF_STEPS, StepsInFlight, listeners, most_in_flight
+from parallel.worker.relay import END_OF_STEPS, StepsInFlight, listeners, most_in_flight, step_routes
 from parallel.worker.step import Step, StepOutput
 from parallel.worker.worker import Worker
 
@@ -58,6 +58,8 @@ class Executor:
 
         self._warn_of_split_stages()
         self._world.ask(Call.of(Follower.load, self._job), load_own)
+        opening = Call.of(World.open_pipes, step_routes(self._job.mapping))
+        self._world.ask(opening, partial(opening.on, self._world))
         replies = self.call(Worker.connect)
         self.fallbacks = sorted({name for reply in replies for name in reply.fallbacks})
         # NCCL wants a collective captured on all of its ranks or on none.

@@ -14,6 +14,7 @@ from functools import partial
 
 import numpy as np
 
+from parallel.comm.pipes import Route
 from parallel.comm.world import Outbox, World
 from parallel.mapping import Mapping
 from parallel.worker.step import PENDING, Step, StepOutput
@@ -33,6 +34,14 @@ def source(mapping: Mapping, rank: int) -> int:
 def listeners(mapping: Mapping, rank: int, replica: int) -> list[int]:
     """Those that hear of a replica's steps from `rank`."""
     return [other for other in mapping.ranks(replica) if other and source(mapping, other) == rank]
+
+
+def step_routes(mapping: Mapping) -> list[Route]:
+    """From whom to whom steps and their outputs go."""
+    routes = [(source(mapping, rank), rank) for rank in range(1, mapping.world_size)]
+    for replica in range(mapping.dp_size):
+        routes += [(mapping.reporter(replica), rank) for rank in (0, mapping.ranks(replica).start)]
+    return routes
 
 
 def most_in_flight(mapping: Mapping) -> int:

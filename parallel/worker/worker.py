@@ -183,7 +183,7 @@ class Worker:
                     return partial(self._wait, self._queued)
                 hidden = self.runner.run(layout, hidden, None)
         self._check_files()
-        self._sending.keep([links.post(hidden)])
+        self._sending.keep(links.post(hidden))
         return None
 
     def all_reduce(self, x: Tensor) -> None:

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch.distributed as dist
 
@@ -13,7 +14,8 @@ from launcher import Engine
 from parallel.comm import links
 from parallel.comm.world import World
 
-links.CpuCollectives = lambda group, stopwatch, hosts: links.Collectives(group, stopwatch)  # as on cards
+links.CpuCollectives = lambda group, stopwatch, hosts: links.Collectives(group, stopwatch)  # as on GPUs
+links.Pipes = lambda capacity: SimpleNamespace(**dict.fromkeys(["open", "send", "receive", "close"], lambda *_: None))
 
 model, folder, *layouts = sys.argv[1:]
 calls = []
