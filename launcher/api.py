@@ -47,10 +47,10 @@ class Engine:
         with _LOADING:
             # Imported late, so that `import ggufrun` loads no numerical library.
             from launcher.api_calls import Calls
-            from parallel.launch.ranks import follow_unless_first
+            from parallel.launch.ranks import work_unless_first
             from parallel.place import given_place
 
-            follow_unless_first()
+            work_unless_first()
             if _OPEN and (place := given_place()) is not None and place.size > 1:
                 raise UserError("The ranks of this job hold one model at a time. Close the other engine first.")
             self._config = validate(Config, {"model": os.fspath(model), **settings})

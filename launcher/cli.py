@@ -124,9 +124,9 @@ def _run_worker(guard: Guard, own_configs: Callable[[], list[Config]]) -> int:
         settings = str(error)
 
     with importing_torch():
-        from parallel.worker.follower import follow
+        from parallel.worker.process import run_worker
 
-    return follow(guard, settings)
+    return run_worker(guard, settings)
 
 
 def _compared(config: Config) -> dict[str, Any]:
@@ -144,9 +144,9 @@ class _Tasks:
             with importing_torch():
                 from parallel.comm.calls import Call
                 from parallel.launch.ranks import given_world
-                from parallel.worker.follower import Follower
+                from parallel.worker.process import WorkerProcess
 
-            given_world().ask(Call.of(Follower.compare, self.number, _compared(config)), lambda: None)
+            given_world().ask(Call.of(WorkerProcess.compare, self.number, _compared(config)), lambda: None)
             self.number += 1
         return _run_task(config)
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from models.ops.cpu.board import Board, board_file, make_board
+from models.ops.cpu.all_reduce import SharedMemoryAllReduce, make_shared_file, shared_file
 from models.ops.cpu.library import NotBuiltError, installed_library
 from parallel.comm.world import talking_to, wait
 from parallel.machine.stopwatch import Stopwatch
@@ -67,7 +67,7 @@ class CpuCollectives(Collectives):
     def __init__(self, group: Any, stopwatch: Stopwatch, hosts: Sequence[str]) -> None:
         """`hosts` has the host of each of the group's ranks."""
         super().__init__(group, stopwatch)
-        self._board: Board | None = None
+        self._on_host: SharedMemoryAllReduce | None = None
         self._firsts = sorted(set(map(hosts.index, hosts)))
         if len(self._firsts) < len(hosts) and not self._share_memory(hosts):
             self.close()
@@ -80,15 +80,15 @@ class CpuCollectives(Collectives):
         try:
             if first == self._index and count > 1:
                 with self._noting_failure():
-                    make_board(number, count)
+                    make_shared_file(number, count)
             theirs = int(super().gather(torch.tensor([number]))[first])
             if count > 1 and self.warning is None:
                 with self._noting_failure():
-                    self._board = Board(installed_library(), theirs, self._index - first, count)
+                    self._on_host = SharedMemoryAllReduce(installed_library(), theirs, self._index - first, count)
             return bool(super().gather(torch.tensor([self.warning is None])).all())
         finally:
             with suppress(OSError):  # most ranks have made none
-                board_file(number).unlink()  # now, since a rank that is killed cannot
+                shared_file(number).unlink()  # now, since a rank that is killed cannot
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -98,8 +98,8 @@ class CpuCollectives(Collectives):
             self.warning = f"The ranks of a host talk through gloo, which is slower than shared memory: {error}"
 
     def summing(self, x: Tensor, may_round: bool = False) -> Callable[[], None]:
-        if self._board is not None and len(self._firsts) == 1:
-            return self._board.summing(x, self._stopwatch.pauses)
+        if self._on_host is not None and len(self._firsts) == 1:
+            return self._on_host.summing(x, self._stopwatch.pauses)
         return super().summing(x)
 
     def gather(self, x: Tensor) -> Tensor:
@@ -109,14 +109,14 @@ class CpuCollectives(Collectives):
         return out
 
     def close(self, orderly: bool = True) -> None:
-        if self._board is not None:
-            self._board.close()
-            self._board = None
+        if self._on_host is not None:
+            self._on_host.close()
+            self._on_host = None
 
     def _sum(self, x: Tensor) -> None:
         if len(self._firsts) > 2 and (len(self._firsts) - 1) * x.nbytes > _MOST_SENT_WHOLE:
             return super()._sum(x)
-        on_host = (lambda: None) if self._board is None else self._board.summing(x)
+        on_host = (lambda: None) if self._on_host is None else self._on_host.summing(x)
         on_host()
         if self._index in self._firsts:
             self._sum_hosts(x)

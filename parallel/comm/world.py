@@ -76,12 +76,12 @@ class World:
     @remote
     def open_pipes(self, routes: list[Route]) -> None:
         """For the routes that carry many messages. They stay open for later models."""
-        if self.followers:
+        if self.other_ranks:
             with talking_to("another rank"):
                 self._pipes.open(routes, self.place.rank, self.place.hosts, _everyone())
 
     @property
-    def followers(self) -> range:
+    def other_ranks(self) -> range:
         return range(1, self.place.size)
 
     @property
@@ -113,11 +113,11 @@ class World:
         if self._guard is None:
             return [own()]
         with self.exchange():
-            self.send([call.name, call.arguments, True], self.followers)
-            replies = [self._attempt(own), *map(self.receive, self.followers)]
+            self.send([call.name, call.arguments, True], self.other_ranks)
+            replies = [self._attempt(own), *map(self.receive, self.other_ranks)]
             if errors := [f"{self.name(n)}: {reply['error']}" for n, reply in enumerate(replies) if "error" in reply]:
                 self.answered()
-                self.tell(Call.of(World.answered), self.followers)
+                self.tell(Call.of(World.answered), self.other_ranks)
         if errors:
             raise UserError(errors[0])
         return [replies[0]["value"], *(call.result_from(reply["value"]) for reply in replies[1:])]

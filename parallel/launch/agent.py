@@ -1,4 +1,4 @@
-"""Rank 0's handle on torchrun's agent, which starts the local followers. No torch, so that it can come first."""
+"""Rank 0's handle on torchrun's agent, which starts the local workers. No torch, so that it can come first."""
 
 import json
 import os
@@ -46,11 +46,11 @@ class Agent:
         agent, cls._ahead = cls._ahead or cls(), None
         return agent
 
-    def launch(self, followers: int, folder: str) -> None:
+    def launch(self, workers: int, folder: str) -> None:
         assert self.process.stdin is not None
         self._launched = True
         with suppress(BrokenPipeError):  # the watchdog tells of an agent that is lost
-            self.process.stdin.write(json.dumps([followers, folder]).encode() + b"\n")
+            self.process.stdin.write(json.dumps([workers, folder]).encode() + b"\n")
 
     def end(self) -> None:
         with suppress(subprocess.TimeoutExpired):

@@ -1,7 +1,7 @@
 """The processes behind a local world: torchrun's agent, and under it ranks 1 and up.
 
-agent PID          read [COUNT, FOLDER] from rank 0, PID, and run COUNT followers until it closes standard input
-follower FOLDER    one of them
+agent PID          read [COUNT, FOLDER] from rank 0, PID, and run COUNT workers until it closes standard input
+worker FOLDER    one of them
 """
 
 import json
@@ -41,7 +41,7 @@ def agent(rank_0: str) -> int:
     # By default it appends to that file every 5 seconds, and ends the ranks once the disk is full.
     options += [f"--rdzv-conf=store_type=file,keep_alive_interval={_YEAR_S}"]
     with suppress(ChildFailedError):
-        torchrun.run(torchrun.parse_args([*options, "-m", "parallel.launch.local_ranks", "follower", folder]))
+        torchrun.run(torchrun.parse_args([*options, "-m", "parallel.launch.local_ranks", "worker", folder]))
     if os.getppid() != int(rank_0):  # which was killed
         shutil.rmtree(folder, ignore_errors=True)
     return 0
@@ -56,17 +56,17 @@ def _end_with_rank_0() -> None:
                 child.kill()
 
 
-def follower(folder: str) -> int:
+def worker(folder: str) -> int:
     given = given_place()
     assert given is not None
     rank, size = given.rank + 1, given.size + 1
     guard = Guard(Place(rank, size, rank, size), Meeting(os.environ["GGUFRUN_MEETING"]), math.inf, {}, attached=True)
 
     with importing_torch():
-        from parallel.worker.follower import follow  # and with it torch, under the watchdog's eye
+        from parallel.worker.process import run_worker  # and with it torch, under the watchdog's eye
 
-    return follow(guard, folder=folder)
+    return run_worker(guard, folder=folder)
 
 
 if __name__ == "__main__":
-    sys.exit(agent(*sys.argv[2:]) if sys.argv[1] == "agent" else follower(*sys.argv[2:]))
+    sys.exit(agent(*sys.argv[2:]) if sys.argv[1] == "agent" else worker(*sys.argv[2:]))

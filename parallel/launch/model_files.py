@@ -34,17 +34,17 @@ def _gather(spec: str) -> tuple["OwnFiles", list[str]]:
     """Check that the ranks have the same model, and give each the headers that it lacks. Gives the fingerprints too."""
     from parallel.comm.calls import Call
     from parallel.launch.ranks import given_world  # which imports torch
-    from parallel.worker.follower import Follower
     from parallel.worker.own_files import OwnFiles
+    from parallel.worker.process import WorkerProcess
 
     world, files = given_world(), OwnFiles.at(spec)
-    inventories = world.ask(Call.of(Follower.inventory, spec, files.directions()), files.inventory)
+    inventories = world.ask(Call.of(WorkerProcess.inventory, spec, files.directions()), files.inventory)
     holders = _holders(world, inventories)
     lacked = [index for index in range(len(holders)) if not all(parts[index][1] for parts in inventories)]
     if lacked:
         wanted = [[index for index in lacked if holders[index] == rank] for rank in range(world.place.size)]
-        lent = list(chain(*world.ask(Call.of(Follower.lend, spec, wanted), lambda: files.lend(wanted[0]))))
-        world.ask(Call.of(Follower.borrow, spec, lent), lambda: files.borrow(lent))
+        lent = list(chain(*world.ask(Call.of(WorkerProcess.lend, spec, wanted), lambda: files.lend(wanted[0]))))
+        world.ask(Call.of(WorkerProcess.borrow, spec, lent), lambda: files.borrow(lent))
     return files, [inventories[rank][index][1] or "" for index, rank in enumerate(holders)]
 
 

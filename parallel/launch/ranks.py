@@ -1,4 +1,4 @@
-"""Gets rank 0 its world: the one that torchrun or srun started, or local followers started for the occasion."""
+"""Gets rank 0 its world: the one that torchrun or srun started, or local workers started for the occasion."""
 
 import atexit
 import math
@@ -20,16 +20,16 @@ from parallel.launch.agent import END_S, Agent
 from parallel.place import Place, given_place
 from parallel.watchdog.given import SAME_HOST_S, given_guard
 from parallel.watchdog.guard import Guard
-from parallel.worker.follower import follow
+from parallel.worker.process import run_worker
 
 MOST_LOCAL_RANKS = 128
 _AGENT_S = 600  # to import torch, perhaps from a cold network disk
 
 
-def follow_unless_first() -> None:
+def work_unless_first() -> None:
     """Under the user's torchrun or srun, only rank 0 returns. The others serve it, and exit when it does."""
     if (place := given_place()) is not None and place.rank > 0:
-        raise SystemExit(follow(given_guard(math.inf)))
+        raise SystemExit(run_worker(given_guard(math.inf)))
 
 
 def expected_place(ranks: int) -> Place:
@@ -79,11 +79,11 @@ def _local_world(size: int) -> Iterator[World]:
         agent.launch(size - 1, folder)
         told = f"{guard.name()} has lost torchrun's agent, process {agent.process.pid}: it was killed or is frozen."
         guard.watch(agent.process, lambda: guard.fail(1, told))
-        _wait_for_followers(guard, agent.process)
+        _wait_for_workers(guard, agent.process)
         yield World.join(guard, folder)
 
 
-def _wait_for_followers(guard: Guard, agent: subprocess.Popen[bytes]) -> None:
+def _wait_for_workers(guard: Guard, agent: subprocess.Popen[bytes]) -> None:
     patience_s = _AGENT_S
     while not guard.arrived(0.2):
         if agent.poll() is not None:

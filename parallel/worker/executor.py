@@ -15,8 +15,8 @@ from parallel.comm.world import Outbox, World
 from parallel.job import Job
 from parallel.machine import hardware
 from parallel.planner import survey
-from parallel.worker.follower import Follower
 from parallel.worker.own_files import require_parts
+from parallel.worker.process import WorkerProcess
 from parallel.worker.relay import END_OF_STEPS, StepsInFlight, listeners, most_in_flight, step_routes
 from parallel.worker.step import Step, StepOutput
 from parallel.worker.worker import Worker
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def survey_ranks(world: World, device: str, threads: int | None, share_gpus: bool) -> list[dict[str, Any]]:
-    call = Call.of(Follower.survey, device, threads, share_gpus)
+    call = Call.of(WorkerProcess.survey, device, threads, share_gpus)
     return world.ask(call, lambda: survey.describe(world.place, *call.arguments))
 
 
@@ -57,7 +57,7 @@ class Executor:
             self._worker = Worker(self._job, family, self._world.place, adapters)
 
         self._warn_of_split_stages()
-        self._world.ask(Call.of(Follower.load, self._job), load_own)
+        self._world.ask(Call.of(WorkerProcess.load, self._job), load_own)
         opening = Call.of(World.open_pipes, step_routes(self._job.mapping))
         self._world.ask(opening, partial(opening.on, self._world))
         replies = self.call(Worker.connect)
@@ -115,7 +115,7 @@ class Executor:
 
     def find_damage(self, places: int) -> list[list[str]]:
         """For each rank, in the files that only it may have."""
-        return self._world.ask(Call.of(Follower.find_damage, places), list)
+        return self._world.ask(Call.of(WorkerProcess.find_damage, places), list)
 
     def exchange(self) -> AbstractContextManager[None]:
         """Around whatever waits for other ranks, on one thread: the one that drives replica 0."""
@@ -133,7 +133,7 @@ class Executor:
         world, own, mapping = self._world, self._replicas[replica], self._job.mapping
         assert self._worker is not None
         if not own.is_listening:
-            world.tell(Call.of(Follower.follow_steps), filter(None, mapping.ranks(replica)))
+            world.tell(Call.of(WorkerProcess.follow_steps), filter(None, mapping.ranks(replica)))
             own.is_listening = True
         step.wants_figures, own.figures_wanted = own.figures_wanted, False
         if replica == 0 and not self._worker.can_run_ahead(step):
@@ -148,7 +148,7 @@ class Executor:
 
     def abandon(self, replica: int) -> int:
         """After a failure. Gives how many steps must still be collected: a rank that is alone drops its own."""
-        if not self._world.followers:
+        if not self._world.other_ranks:
             self._replicas[replica] = _Replica(self._job, replica)
         return len(self._replicas[replica].steps)
 
@@ -186,11 +186,11 @@ class Executor:
             if self._world.in_step:
                 with self._world.exchange():
                     for replica in self._replicas:
-                        while replica.steps and self._world.followers:
+                        while replica.steps and self._world.other_ranks:
                             replica.steps.pop()
                 self._end_steps()
                 with self._world.exchange():
-                    self._world.tell(Call.of(Follower.stop), self._world.followers)
+                    self._world.tell(Call.of(WorkerProcess.stop), self._world.other_ranks)
                     self._stop(orderly=True)
         finally:
             self._stop(orderly=False)

@@ -11,7 +11,7 @@ from launcher.batch.prompts import Prompt
 from launcher.engine import loop
 from launcher.engine.runtime import Runtime
 from launcher.settings import Config, Sampling, validate
-from parallel.launch.ranks import follow_unless_first
+from parallel.launch.ranks import work_unless_first
 from tests.launcher.engine.stand_in import DraftsAll
 
 SAMPLING = Sampling(12, temperature=1.1, top_p=0.95, seed=5, frequency_penalty=0.4, repetition_penalty=1.2)
@@ -35,5 +35,5 @@ def draw(settings, first=0):
 
 if __name__ == "__main__":
     loop.DraftPolicy = DraftsAll  # a tiny model gains nothing from drafts
-    follow_unless_first()
+    work_unless_first()
     Path(sys.argv[2]).write_text(json.dumps([draw(case) for case in json.loads(Path(sys.argv[1]).read_text())]))

@@ -16,7 +16,7 @@ from pathlib import Path
 from launcher.cli import _run_task
 from launcher.config import for_each_job
 from models.weights.packed import Packed
-from parallel.launch.ranks import follow_unless_first
+from parallel.launch.ranks import work_unless_first
 from parallel.verify.judge import Judge
 from parallel.worker.worker import Worker
 
@@ -67,7 +67,7 @@ def start(worker, *arguments, real=Worker.start):
 has_files, Worker.start = Judge.has_files, start
 if RANK == 3:  # as on a host whose clock is an hour ahead
     time.time = lambda real=time.time: real() + 3600
-follow_unless_first()
+work_unless_first()
 
 commands, results = json.loads(Path(sys.argv[1]).read_text()), {}
 answers = Path(sys.argv[2])

@@ -23,8 +23,8 @@ def process_of(job, rank):
     """Once its sentry has started."""
     with suppress(psutil.NoSuchProcess):
         for process in (job, *job.children(recursive=True)):
-            # torchrun numbers the followers from 0.
-            number = int(process.environ().get("RANK", -1)) + 1 if "follower" in process.cmdline() else None
+            # torchrun numbers the workers from 0.
+            number = int(process.environ().get("RANK", -1)) + 1 if "worker" in process.cmdline() else None
             sentries = [child for child in process.children() if "parallel.watchdog" in child.cmdline()]
             if sentries and rank == (0 if process is job else number):
                 return process

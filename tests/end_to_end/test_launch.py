@@ -80,11 +80,11 @@ def test_no_process_outlives_a_job_and_none_listens_beyond_loopback(zoo, tmp_pat
             processes = [job, *job.children(recursive=True)]
             sockets = [each for process in processes for each in process.net_connections()]
             assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
-            [follower] = [process for process in processes if "follower" in process.cmdline()]
+            [worker] = [process for process in processes if "worker" in process.cmdline()]
             if number == signal.SIGINT:  # which must get through to a rank 0 that waits for another
-                follower.suspend()
+                worker.suspend()
                 time.sleep(0.5)
-            {"rank 0": job, "rank 1": follower, "agent": follower.parent()}[victim].send_signal(number)
+            {"rank 0": job, "rank 1": worker, "agent": worker.parent()}[victim].send_signal(number)
             _, err = job.communicate(timeout=60)  # returns once every process has closed its standard error
         finally:
             if job.poll() is None:
@@ -112,8 +112,8 @@ from launcher import Engine
 from parallel.worker.worker import Worker
 for pause_s in (0.1, 1000):
     with Engine({str(zoo.get("llama").path)!r}, threads=1, mapping={{"tp_size": 2}}) as engine:
-        [follower] = [child for child in psutil.Process().children(recursive=True) if "follower" in child.cmdline()]
-        Worker.run = lambda *_: follower.kill() or [time.sleep(pause_s) for _ in range(10000)]
+        [worker] = [child for child in psutil.Process().children(recursive=True) if "worker" in child.cmdline()]
+        Worker.run = lambda *_: worker.kill() or [time.sleep(pause_s) for _ in range(10000)]
         try:
             engine.generate("Hello")
         except Exception as error:

@@ -200,7 +200,7 @@ def test_an_idle_server_stops():
 
 
 @pytest.mark.slow
-def test_a_follower_whose_own_copy_is_cut_short_names_it(tmp_path):
+def test_a_worker_whose_own_copy_is_cut_short_names_it(tmp_path):
     """Rank 0's copy stays as it is, and so does the fingerprint that the ranks compared."""
     shutil.copy(MODEL, "m1.gguf")
     shutil.move(MODEL, "m0.gguf")

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from models.errors import RankLost
-from models.ops.cpu import board
+from models.ops.cpu import all_reduce
 from models.ops.cpu.kernels import CpuKernels
 from models.ops.cpu.library import installed_library
 from parallel.comm.collectives import CpuCollectives
@@ -67,14 +67,14 @@ def check_recording_and_loss(rank):
 def main(rank):
     torch.set_num_threads(1 + rank % 2)
     dist.init_process_group("gloo", rank=rank, world_size=4, store=dist.FileStore(str(FOLDER / "store"), -1))
-    board._FOLDER = FOLDER
+    all_reduce._FOLDER = FOLDER
     for hosts, messages in {"aaaa": [0] * 4, "aabb": [1, 0, 1, 0], "abbc": [2, 2, 0, 2], "abcd": [3] * 4}.items():
         assert check(rank, hosts, messages) is None
-    board._FOLDER = FOLDER / "absent" if rank == 1 else FOLDER
+    all_reduce._FOLDER = FOLDER / "absent" if rank == 1 else FOLDER
     assert ("absent" in (check(rank, "aaaa", [3] * 4) or "")) == (rank == 1)
-    board._FOLDER = Path(__file__)  # where even removing a file that is not there fails
+    all_reduce._FOLDER = Path(__file__)  # where even removing a file that is not there fails
     assert "Not a directory" in check(rank, "aaaa", [3] * 4)
-    board._FOLDER = FOLDER
+    all_reduce._FOLDER = FOLDER
     check_recording_and_loss(rank)
 
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from launcher import Engine
-from models.ops.cpu import board
+from models.ops.cpu import all_reduce
 from tests.running import run
 from tests.zoo import EXACT_TOLERANCE, TEXT
 
@@ -16,8 +16,8 @@ def test_cpu_ranks_sum_and_gather_on_any_hosts_and_leave_no_file(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_follower_that_cannot_share_memory_is_told_of_and_changes_no_result(zoo, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(board, "_FOLDER", tmp_path)  # where the follower does not look
+def test_a_worker_that_cannot_share_memory_is_told_of_and_changes_no_result(zoo, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(all_reduce, "_FOLDER", tmp_path)  # where the worker does not look
     specimen = zoo.get("llama")
     with Engine(specimen.path, mapping={"tp_size": 2}, device="cpu", threads=1, dtype="float32") as engine:
         [row] = engine.score({"prompt_ids": TEXT})

@@ -44,7 +44,7 @@ def carries_on(ranks):
     assert [(each.status, each.err) for each in done] == [(0, "")] * len(ranks)
 
 
-def a_frozen_follower_is_named_by_its_new_number_and_killed():
+def a_frozen_worker_is_named_by_its_new_number_and_killed():
     with job({"HOST": "a"}, {"HOST": "b"}, {"HOST": "a"}) as ranks:
         assert roll(ranks) == [[rank, "a", "a", "b"] for rank in "021"]
         ranks[1].suspend()
@@ -129,7 +129,7 @@ def suspending_the_whole_job_is_no_fault():
 @pytest.mark.slow
 def test_what_is_a_fault_and_what_is_not():
     scenes = [
-        a_frozen_follower_is_named_by_its_new_number_and_killed,
+        a_frozen_worker_is_named_by_its_new_number_and_killed,
         a_frozen_rank_0_is_killed,
         a_frozen_sentry_is_not_left_behind,
         rank_0_vanishes_with_its_sentry,

@@ -42,7 +42,7 @@ def post_bytes(world, body, peers, real=World.post_bytes):
 
 
 def receive_bytes(world, peer, real=World.receive_bytes):
-    body = real(world, peer)  # a follower's last one raises, when the job ends
+    body = real(world, peer)  # a worker's last one raises, when the job ends
     calls.append(["receive", None, [peer], len(body)])
     return body
 

@@ -6,6 +6,7 @@ malloc hands large blocks back to the system, so each layer of a prefill would f
 import math
 import weakref
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -22,6 +23,10 @@ class _Region:
     memory: np.ndarray
     # Start, stop and the array behind a tensor, which lives as long as any view of that tensor. In order of address.
     lent: list[tuple[int, int, weakref.ref[np.ndarray]]] = field(default_factory=list)
+
+    @cached_property
+    def addresses(self) -> range:
+        return range(start := self.memory.ctypes.data, start + len(self.memory))
 
     def take(self, size: int) -> np.ndarray | None:
         """The first gap that is large enough."""
@@ -51,7 +56,8 @@ class Pool:
         return self.empty(shape, dtype)
 
     def holds(self, tensor: Tensor) -> bool:
-        return any(0 <= tensor.data_ptr() - region.memory.ctypes.data < len(region.memory) for region in self._regions)
+        address = tensor.data_ptr()
+        return any(address in region.addresses for region in self._regions)
 
     def forget(self) -> None:
         """Lend all the memory again, even where tensors still live."""

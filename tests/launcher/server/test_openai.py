@@ -184,8 +184,8 @@ def a_rank_dies(server):
     with ThreadPoolExecutor() as pool:
         stream, whole = complete(server, stream=True, **options), pool.submit(complete, server, **options)
         server.wait_for(open_requests=2)
-        [follower] = [member for member in server.family if "follower" in member.cmdline()]
-        follower.kill()
+        [worker] = [member for member in server.family if "worker" in member.cmdline()]
+        worker.kill()
         with pytest.raises(openai.APIError) as told:
             list(stream)
         assert told.value.body["type"] == "server_error" and whole.exception().status_code == 503

@@ -33,17 +33,13 @@ INLINE void read_int8(float *out, const uint8_t *row, const uint8_t *scales, int
     }
 }
 
-// Magnitudes are compared as integers, so that a NaN reaches its block's scale.
 static void write_int8(uint8_t *row, uint8_t *scales, const float *values, int64_t block, int64_t length) {
     for (int64_t first = 0; first < length; first += block, scales += 2) {
         float x[FULL_BLOCK] = {0};
         uint8_t bytes[FULL_BLOCK];
         int64_t count = least(block, length - first);
         memcpy(x, values + first, count * sizeof(float));
-        vi most = {0};
-        for (int i = 0; i < FULL_BLOCK; i += LANES) most = max_ints(most, (vi)load(x, i) & 0x7fffffff);
-        vf scale = (vf)max_lanes(most) / 127, inverse = 1 / max_floats(scale, splat_float(1e-30f));
-        for (int i = 0; i < FULL_BLOCK; i += LANES) store_bytes(bytes + i, (vu)(load(x, i) * inverse + ROUNDER));
+        const vf scale = splat_float(round_to_bytes(bytes, x, FULL_BLOCK));
         memcpy(row + first, bytes, count);
         store_within(F16, scales, 0, 1, scale);
     }

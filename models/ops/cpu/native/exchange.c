@@ -1,4 +1,4 @@
-// The sum of a tensor over ranks that share memory. board.py sets that memory up.
+// The sum of a tensor over ranks that share memory. all_reduce.py sets that memory up.
 #include <fcntl.h>
 #include <string.h>
 

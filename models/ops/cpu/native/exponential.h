@@ -11,3 +11,10 @@ INLINE vf exp_negative(vf x) {
     UNROLL for (int i = 0; i < 6; i++) sum = multiply_add(sum, r, splat_float(taylor[i]));
     return sum * (vf)((vu)shifted << 23);
 }
+
+INLINE vf minus_magnitude(vf x) { return (vf)((vu)x | 0x80000000); }
+
+INLINE vf logistic(vf x) {
+    vf small = exp_negative(minus_magnitude(x));
+    return choose((vi)x >> 31, small, splat_float(1)) / (1 + small);
+}

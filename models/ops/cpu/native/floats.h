@@ -75,3 +75,13 @@ INLINE void write_floats(int type, void *row, const float *values, int64_t lengt
 
 // Adding this to a small float rounds it, and leaves the integer in the low bits.
 #define ROUNDER 0x1.8p23f
+
+// Rounds whole vectors to signed bytes, as Q8_0 does, and gives the step between their values.
+INLINE float round_to_bytes(uint8_t *out, const float *x, int count) {
+    // Compared as integers, NaN and infinity are the greatest, so they reach the step and from there the result.
+    vi most = {0};
+    for (int i = 0; i < count; i += LANES) most = max_ints(most, (vi)load(x, i) & 0x7fffffff);
+    const float greatest = ((vf)max_lanes(most))[0], inverse = greatest > 1e-36f ? 127 / greatest : 0;
+    for (int i = 0; i < count; i += LANES) store_bytes(out + i, (vu)(load(x, i) * inverse + ROUNDER));
+    return greatest / 127;
+}

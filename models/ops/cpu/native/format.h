@@ -56,11 +56,7 @@ INLINE void sum_bytes(const Word *words, int count, int *low, int *high) {
 }
 
 INLINE void round_block(Format f, const float *x, Word *out) {
-    // Compared as integers, NaN and infinity are the greatest, so they reach the step and from there the result.
-    vi most = {0};
-    for (int i = 0; i < f.block; i += LANES) most = max_ints(most, (vi)load(x, i) & 0x7fffffff);
-    float greatest = ((vf)max_lanes(most))[0], step = greatest / 127, inverse = greatest > 1e-36f ? 127 / greatest : 0;
-    for (int i = 0; i < f.block; i += LANES) store_bytes((uint8_t *)out + i, (vu)(load(x, i) * inverse + ROUNDER));
+    const float step = round_to_bytes((uint8_t *)out, x, f.block);
     memcpy(out + step_at(f), &step, 4);
 
     int low, high, offset = offset_of(f), run = run_of(f);

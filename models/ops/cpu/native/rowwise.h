@@ -55,9 +55,8 @@ OPERATION(swiglu) {
         const float *gates = at(&s->gate, token, head), *ups = at(&s->up, token, head);
         float *out = at(&s->out, token, head);
         for (int64_t i = 0; i < size; i += LANES) {
-            vf gate = load_within(F32, gates, i, size), small = exp_negative((vf)((vu)gate | 0x80000000));
-            vf sigmoid = choose((vi)gate >> 31, small, splat_float(1)) / (1 + small);
-            store_within(F32, out, i, size, gate * sigmoid * load_within(F32, ups, i, size));
+            vf gate = load_within(F32, gates, i, size);
+            store_within(F32, out, i, size, gate * logistic(gate) * load_within(F32, ups, i, size));
         }
     }
     return true;

@@ -39,13 +39,7 @@ OPERATION(scale_by_position) {
     return true;
 }
 
-INLINE vf minus_magnitude(vf x) { return (vf)((vu)x | 0x80000000); }
 INLINE vf at_most(vf x, float limit) { return choose(x > limit, splat_float(limit), x); }
-
-INLINE vf logistic(vf x) {
-    vf small = exp_negative(minus_magnitude(x));
-    return choose((vi)x >> 31, small, splat_float(1)) / (1 + small);
-}
 
 typedef struct {
     View out, x;

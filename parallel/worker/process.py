@@ -34,16 +34,16 @@ from parallel.worker.worker import Worker
 Settings = list[dict[str, Any]] | str
 
 
-def follow(guard: Guard, settings: Settings = "", folder: str | None = None) -> int:
+def run_worker(guard: Guard, settings: Settings = "", folder: str | None = None) -> int:
     """Until the job is over. Gives the exit status."""
     for package in ("parallel", "models"):
         logging.getLogger(package).setLevel(logging.ERROR)  # rank 0 gives the same warnings
     faulthandler.enable(2)  # the watchdog cannot tell a crash from a kill
     guard.leave_signals_to_rank_0()
-    follower = None
+    process = None
     try:
-        follower = Follower(World.join(guard, folder), settings)
-        follower.serve()
+        process = WorkerProcess(World.join(guard, folder), settings)
+        process.serve()
     except RankLost as error:  # which is also how a job that went well ends
         guard.explain(error)
     except Exception as error:  # in the middle of a step, where there is no reply to carry it
@@ -54,13 +54,13 @@ def follow(guard: Guard, settings: Settings = "", folder: str | None = None) -> 
         elif guard.status is None:
             traceback.print_exc()
             guard.fail(1, f"{guard.name()} failed: {error!r}")
-    if follower is not None:
-        follower.leave()
+    if process is not None:
+        process.leave()
     guard.finish(1)
     return guard.status or 0
 
 
-class Follower:
+class WorkerProcess:
     def __init__(self, world: World, settings: Settings) -> None:
         self._world, self._settings = world, settings
         self._worker: Worker | None = None
@@ -70,7 +70,7 @@ class Follower:
 
     def serve(self) -> NoReturn:
         while True:
-            self._world.obey(lambda owner: self if owner is Follower else self._loaded.receiver(owner))
+            self._world.obey(lambda owner: self if owner is WorkerProcess else self._loaded.receiver(owner))
 
     def leave(self) -> None:
         if self._worker is not None:

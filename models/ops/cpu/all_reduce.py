@@ -16,25 +16,25 @@ _GAP = 128  # bytes of a rank's `Member`
 _FOLDER = Path("/dev/shm" if Path("/dev/shm").is_dir() else tempfile.gettempdir())
 
 
-def board_file(number: int) -> Path:
+def shared_file(number: int) -> Path:
     return _FOLDER / f"ggufrun-{number:x}"
 
 
-def make_board(number: int, ranks: int) -> None:
-    board_file(number).touch(0o600, exist_ok=False)
-    board_file(number).write_bytes(bytes(_size(ranks)))  # were it sparse, a full file system would be a SIGBUS later
+def make_shared_file(number: int, ranks: int) -> None:
+    shared_file(number).touch(0o600, exist_ok=False)
+    shared_file(number).write_bytes(bytes(_size(ranks)))  # were it sparse, a full file system would be a SIGBUS later
 
 
 def _size(ranks: int) -> int:
     return ranks * (_GAP + 2 * 4 * _SLOT)
 
 
-class Board:
+class SharedMemoryAllReduce:
     """Every rank must have it open before any sums, since one that has not counts as gone."""
 
     def __init__(self, library: Library, number: int, rank: int, ranks: int) -> None:
         self._address, self._player, self._rank = library.address("exchange"), Player(library), rank
-        self._file = board_file(number).open("r+b")
+        self._file = shared_file(number).open("r+b")
         memory = torch.frombuffer(mmap.mmap(self._file.fileno(), _size(ranks)), dtype=torch.uint8)
         self._members = memory[: ranks * _GAP].view(ranks, _GAP)
         self._slots = memory[ranks * _GAP :].view(torch.float32).view(ranks, 2, _SLOT)
