@@ -39,6 +39,7 @@ enum {
     TILE = 4,               // the most tokens multiplied together
     WIDTHS = 3,             // loops for 1, 2 and 4 of them
 };
+enum { FETCH_DISTANCE = LANES == 16 ? 4096 : 2048 };  // bytes: about what a core reads while one load waits for memory
 
 typedef vf Results[PANELS];  // of one token
 typedef void Unpack(Rows rows, const Table *table, Sink *sink);
@@ -54,7 +55,8 @@ INLINE void multiply_direct(Format f, int tokens, Unpack *unpack, Rows rows, con
     Sink sink = {.format = f, .tokens = tokens, .sums = sums};
     UNROLL for (int t = 0; t < tokens; t++) sums[t] = (Sums){.x = inputs[t]};
     // The hardware cannot follow LANES short rows at once, so fetch the next panel in the order that it lies in.
-    const uint8_t *next = rows.data + LANES * rows.stride;
+    // Repacked rows are read in that order anyway.
+    const uint8_t *next = rows.data + (rows.repacked ? FETCH_DISTANCE : LANES * rows.stride);
     for (int64_t b = 0; b < blocks; b += parts_of(f), rows.data = place_in(rows, parts_of(f) * f.bytes)) {
         UNROLL for (int part = 0; part < parts_of(f); part++, next += LANES * f.bytes) {
             sink.ahead = (Ahead){next, pace_of(f, 1, 1)};
