@@ -22,6 +22,7 @@ class Model(NamedTuple):
     architecture: str
     keys: dict[str, Any]
     tensors: Tensors
+    second_norm: str = "ffn_norm"
 
 
 def dense(architecture: str, sizes: tuple[int, ...], usual: str, finer: str, ends: tuple[str, ...]) -> Model:
@@ -76,10 +77,58 @@ def deepseek(
     return Model("deepseek2", keys, tensors)
 
 
+def qwen35moe(layers: int, vocabulary: int, width: int = 2048) -> Model:
+    """Layers of Qwen3.5-35B-A3B at Q4_K_M: three of delta-net to each one of attention."""
+    experts, inner, values = 256, 512, 4096
+    common: Tensors = {"ffn_gate_inp": ((experts, width), "F32"), "ffn_gate_inp_shexp": ((width,), "F32")}
+    common |= dict.fromkeys(("ffn_gate_exps", "ffn_up_exps"), ((experts, inner, width), "Q4_K"))
+    common |= dict.fromkeys(("ffn_gate_shexp", "ffn_up_shexp"), ((inner, width), "Q8_0"))
+    common |= {"ffn_down_exps": ((experts, width, inner), "Q5_K"), "ffn_down_shexp": ((width, inner), "Q8_0")}
+    attention: Tensors = {"attn_q": ((2 * values, width), "Q4_K"), "attn_output": ((width, values), "Q4_K")}
+    attention |= {"attn_k": ((512, width), "Q4_K"), "attn_v": ((512, width), "Q6_K")}
+    attention |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), ((256,), "F32"))
+    delta: Tensors = {"attn_qkv": ((2 * values, width), "Q5_K"), "attn_gate": ((values, width), "Q4_K")}
+    delta |= {"ssm_out": ((width, values), "Q4_K"), "ssm_conv1d": ((2 * values, 4), "F32")}
+    delta |= dict.fromkeys(("ssm_alpha", "ssm_beta"), ((32, width), "Q8_0")) | {"ssm_norm": ((128,), "F32")}
+    delta |= dict.fromkeys(("ssm_a", "ssm_dt.bias"), ((32,), "F32"))
+    tensors: Tensors = {"token_embd": ((vocabulary, width), "Q4_K"), "output": ((vocabulary, width), "Q6_K")}
+    for index in range(layers):
+        block = common | (attention if index % 4 == 3 else delta)
+        tensors |= {f"blk.{index}.{name}": entry for name, entry in block.items()}
+    keys = {"block_count": layers, "embedding_length": width, "full_attention_interval": 4, **_heads(16, 2, 256)}
+    keys |= {"rope.dimension_count": 64, "rope.dimension_sections": [11, 11, 10, 0], "ssm.inner_size": values}
+    keys |= {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 32}
+    keys |= {"expert_count": experts, "expert_used_count": 8}
+    keys |= dict.fromkeys(("expert_feed_forward_length", "expert_shared_feed_forward_length"), inner)
+    return Model("qwen35moe", keys, tensors, second_norm="post_attention_norm")
+
+
+def gpt_oss(layers: int, vocabulary: int, width: int = 2880, experts: int = 32) -> Model:
+    """Layers of gpt-oss-20b, in which every projection has a bias."""
+    block: Tensors = {"attn_q": ((4096, width), "Q8_0"), "attn_output": ((width, 4096), "Q8_0")}
+    block |= dict.fromkeys(("attn_k", "attn_v"), ((512, width), "Q8_0")) | {"ffn_gate_inp": ((experts, width), "F32")}
+    block |= dict.fromkeys(("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps"), ((experts, width, width), "MXFP4"))
+    block |= {f"{name}.bias": (shape[:-1], "F32") for name, (shape, _) in block.items()}
+    block["attn_sinks"] = (64,), "F32"
+    tensors: Tensors = dict.fromkeys(("token_embd", "output"), ((vocabulary, width), "Q8_0"))
+    tensors |= {f"blk.{index}.{name}": entry for index in range(layers) for name, entry in block.items()}
+    keys = {"block_count": layers, "embedding_length": width, "attention.sliding_window": 128, **_heads(64, 8, 64)}
+    keys |= {"expert_count": experts, "expert_used_count": 4}
+    keys |= dict.fromkeys(("feed_forward_length", "expert_feed_forward_length"), width)
+    return Model("gpt-oss", keys, tensors, second_norm="post_attention_norm")
+
+
+def _heads(count: int, kv_count: int, size: int) -> dict[str, Any]:
+    sizes = {"head_count": count, "head_count_kv": kv_count, "key_length": size, "value_length": size}
+    return {f"attention.{key}": value for key, value in sizes.items()}
+
+
 MODELS = {
     "qwen-0.5b": dense("qwen2", (24, 896, 14, 2, 4864, 151936), "Q4_0", "Q4_0", ("Q8_0",)),
     "llama-1b": dense("llama", (16, 2048, 32, 8, 8192, 128256), "Q4_K", "Q6_K", ("Q6_K",)),
     "llama-8b": dense("llama", (32, 4096, 32, 8, 14336, 128256), "Q4_K", "Q6_K", ("Q4_K", "Q6_K")),
+    "qwen35moe-4layers": qwen35moe(4, 24832),
+    "gpt-oss-4layers": gpt_oss(4, 33536),
     "r1-4layers": deepseek(4, 64, 8192),
     "r1": deepseek(61, 256, 129280, leading_dense=3),
     "r1-58layers": deepseek(58, 256, 129280),
@@ -89,7 +138,7 @@ MODELS = {
 def write(model: Model, path: Path, hollow: bool = False) -> None:
     """A `hollow` file holds only zeros, and takes no disk."""
     vocabulary, width = model.tensors["token_embd"][0]
-    norms = [f"blk.{n}.{name}_norm" for n in range(model.keys["block_count"]) for name in ("attn", "ffn")]
+    norms = [f"blk.{n}.{name}" for n in range(model.keys["block_count"]) for name in ("attn_norm", model.second_norm)]
     tensors = model.tensors | dict.fromkeys([*norms, "output_norm"], ((width,), "F32"))
 
     writer = gguf.GGUFWriter(path, model.architecture)
@@ -103,7 +152,8 @@ def write(model: Model, path: Path, hollow: bool = False) -> None:
 
     for name, (shape, kind) in tensors.items():
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, QuantType[kind]))
-        writer.add_tensor_info(f"{name}.weight", shape, np.dtype(np.float32), size, QuantType[kind])
+        whole_name = name if name.endswith((".bias", "ssm_a")) else f"{name}.weight"
+        writer.add_tensor_info(whole_name, shape, np.dtype(np.float32), size, QuantType[kind])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -115,6 +165,8 @@ def write(model: Model, path: Path, hollow: bool = False) -> None:
     for seed, (name, (shape, kind)) in enumerate(tensors.items()):
         if name.endswith("norm"):  # small, so that sums over random blocks stay moderate
             writer.write_tensor_data(np.full(shape, 0.3 * shape[0] ** -0.5, np.float32))
+        elif name.endswith("ssm_a"):  # negative, so that the state decays
+            writer.write_tensor_data(np.full(shape, -0.1, np.float32))
         else:
             writer.write_tensor_data(random_weight(QuantType[kind], *shape, seed=seed).data.numpy())
     writer.close()

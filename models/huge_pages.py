@@ -14,3 +14,9 @@ def map_memory(size: int, purpose: str = "the CPU kernels") -> np.ndarray:
     with suppress(AttributeError, OSError):  # only Linux has them, and not every build
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)
+
+
+def give_back(memory: np.ndarray) -> None:
+    """Frees what `map_memory` gave, whoever still refers to it. Its contents are lost."""
+    assert isinstance(memory.base, memoryview) and isinstance(memory.base.obj, mmap.mmap)
+    memory.base.obj.madvise(mmap.MADV_DONTNEED)

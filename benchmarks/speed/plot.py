@@ -16,15 +16,15 @@ def main() -> None:
     files = list(dict.fromkeys(row["File"] for row in rows))
 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "ggufrun", "font.family": "sans-serif"})
-    figure, panels = plt.subplots(1, len(files), figsize=(10, 3.2), sharey=True, layout="constrained")
+    figure, panels = plt.subplots(1, len(files), figsize=(13, 3.2), sharey=True, layout="constrained")
     for file, panel in zip(files, panels, strict=True):
         own = [row for row in rows if row["File"] == file]
-        rates = np.array([[float(row[name]) for row in own] for name in COLOURS])
+        rates = np.array([[float(row[name] or "nan") for row in own] for name in COLOURS])
         for place, (name, colour) in enumerate(COLOURS.items()):
-            ratios = rates[place] / rates[1:].max(0)
+            ratios = rates[place] / np.nanmax(rates[1:], 0)
             bars = panel.bar(np.arange(len(own)) + 0.28 * (place - 1), ratios, 0.26, color=colour, label=name)
             if name == "ggufrun":
-                panel.bar_label(bars, [row["Ratio to the better"] for row in own])
+                panel.bar_label(bars, [row["Ratio"] for row in own])
         panel.set(title=file, xticks=range(len(own)), xticklabels=[row["Work"] for row in own])
         panel.margins(y=0.1)
         panel.spines[["top", "right"]].set_visible(False)

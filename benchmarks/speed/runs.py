@@ -25,11 +25,18 @@ class Work(NamedTuple):
     def phase(self) -> str:
         return "prefill" if self.new == 1 else "decode"
 
+    @property
+    def is_batched(self) -> bool:
+        """Whether the peers need llama-batched-bench, which can decode several sequences, or after a prompt."""
+        return self.phase == "decode" and self.prompt > 2
+
 
 WORK = {
     "decode": Work(1, 1, 2, 128),
     "prefill": Work(1, 1, 512, 1),
+    "few": Work(4, 4, 8, 64),
     "batch": Work(16, 16, 8, 48),
+    "deep": Work(1, 1, 4096, 64),
     "long-prefill": Work(1, 1, 4000, 1),
 }
 
@@ -60,14 +67,15 @@ def ours(model: Path, work: Work, *settings: str) -> float:
 def best_settings(folder: Path, work: Work) -> list[list[str]]:
     """What a peer's users try: repacked weights in ik_llama.cpp, and flash attention in llama.cpp."""
     if "-rtr" in subprocess.run([folder / "llama-bench", "--help"], capture_output=True, text=True).stdout:
-        return [[], ["-rtr"] if work.at_once > 1 else ["-rtr", "1"]]
+        return [[], ["-rtr"] if work.is_batched else ["-rtr", "1"]]
     return [["-fa", "0"], ["-fa", "1"]]
 
 
 def theirs(folder: Path, model: Path, work: Work, *flags: object, inside: Sequence[str] = ()) -> float:
-    if work.at_once > 1:
+    if work.is_batched:
         # It can exit before its last row is written, so another follows the one that counts.
-        sizes = "-c", 2048, "-npp", work.prompt, "-ntg", work.new, "-npl", f"{work.at_once},1"
+        prompts, counts = (work.prompt, f"{work.at_once},1") if work.at_once > 1 else (f"{work.prompt},1", 1)
+        sizes = "-c", max(2048, work.prompt + 512), "-npp", prompts, "-ntg", work.new, "-npl", counts
         done = run(*inside, folder / "llama-batched-bench", "-m", model, *sizes, *flags)
         row = re.search(r"^\| +\d.*", done.stdout + done.stderr, re.MULTILINE)
         return float(row[0].split("|")[8])

@@ -14,7 +14,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
     parser.add_argument("--peers", type=Path, nargs="+", required=True)
-    parser.add_argument("--work", nargs="+", choices=WORK, default=["decode", "prefill", "batch"])
+    parser.add_argument("--work", nargs="+", choices=WORK, default=["decode", "few", "batch", "prefill"])
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     given = parser.parse_args()

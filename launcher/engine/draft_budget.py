@@ -4,7 +4,7 @@ from weakref import WeakKeyDictionary
 
 from launcher.engine.sequences import Sequence
 
-# Of all time. Together they stay under the 3% that drafting may lose.
+# Shares of the running time. Together they stay under the 3% that drafting may lose.
 _EARNED, _LENT = 0.015, 0.01
 _SAVED_SHARE, _MOST_SAVED = 0.5, 16  # the latter in steps
 

@@ -38,7 +38,7 @@ class Mtp(Drafter):
 
 @dataclass(eq=False)
 class Speculation(TimedStep):
-    """One step's part in it."""
+    """The drafting for one step, and its timing."""
 
     began: float = 0.0
     awaits_tokens: bool = False  # if so, it begins anew when they arrive

@@ -18,7 +18,7 @@ from models.ops.attention import attention
 from models.ops.interface import Kernels
 from models.ops.reference.kernels import ReferenceKernels
 from models.state.paged import PAGE, LayerCache
-from models.weights.packed import BAND, Packed
+from models.weights.packed import ROW_ALIGNMENT, Packed
 
 _MOST_VALUES = 1 << 24  # of one matrix that a backward product is given at a time
 
@@ -145,7 +145,7 @@ def _pieces(weight: Packed, device: torch.device) -> Iterator[tuple[slice, slice
     """A matrix or a stack as small stacks on `device`, each with its matrices and rows."""
     if 0 in weight.shape:
         return
-    step = max(1, _MOST_VALUES // weight.shape[-1] // BAND) * BAND  # so that a repacked weight's parts are too
+    step = max(1, _MOST_VALUES // weight.shape[-1] // ROW_ALIGNMENT) * ROW_ALIGNMENT  # so that parts stay repacked
     for (*matrices, rows), piece in weight.pieces():
         stack = piece if matrices else piece[None]
         for start in range(0, stack.shape[1], step):

@@ -23,7 +23,7 @@ from models.ops.reference.kernels import ReferenceKernels
 from models.ops.rotary import Rotation
 from models.ops.sparse import Entries, best_entries
 from models.state.paged import PAGE, LayerCache
-from models.weights.packed import Packed, Repacked
+from models.weights.packed import Packed
 
 logger = logging.getLogger(__name__)
 
@@ -92,11 +92,6 @@ def _with_weights(call: Call, parts: list[Packed]) -> Call:
     return call.with_arguments(**{name: value for name, value in changes.items() if name in call.arguments})
 
 
-def _part(weight: Packed, *index: slice) -> Packed:
-    """Repacked if the weight is. Of one that is offloaded, it is the host's data."""
-    return weight[index] if isinstance(weight, Repacked) else Packed(weight.data[index], weight.type)
-
-
 def _are_close(results: Sequence[Tensor], references: Sequence[Tensor]) -> bool:
     """The scale is that of all the variants, since one may have a single value. A damaged weight's NaN is no fault."""
     if [result.shape for result in results] != [reference.shape for reference in references]:
@@ -154,7 +149,7 @@ class _Variants:
     def _products(self, call: Call) -> Iterator[Call]:
         given, x = call.arguments, call.arguments["x"]
         slots = given["chosen"].shape[1] if "chosen" in given else min(2, x.shape[1]) if x.ndim == 3 else 1
-        stacks = [_part(each, slice(slots if each.data.ndim == 3 else None)) for each in call.weights]
+        stacks = [each.part(slice(slots if each.data.ndim == 3 else None)) for each in call.weights]
         matrices = stacks[0].shape[0] if stacks[0].data.ndim == 3 else 1
         for tokens, rows in self._kernels.probes(max(1, slots), max(1, matrices)):
             if rows > _COMPARED_ROWS and (call.operation not in _DENSE or rows > stacks[0].shape[0]):
@@ -224,7 +219,7 @@ class _Variants:
     def _slice(self, weight: Packed, rows: int) -> Packed:
         """A back end may have other code for a multiple of 16 rows, so the slice has the whole's remainder."""
         leading = [slice(None)] * (weight.data.ndim - 2)
-        return _part(weight, *leading, slice(rows + weight.shape[-2] % 16)).to(self._device)
+        return weight.part((*leading, slice(rows + weight.shape[-2] % 16))).to(self._device)
 
     def _ids(self, held: int, tokens: int, slots: int) -> Tensor:
         """Distinct in each row. They are the ids from 1 that are held, and a few around them that are not."""

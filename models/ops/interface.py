@@ -79,6 +79,9 @@ class Kernels(ABC):
         """The weight in a form that is quicker to read, if there is one. `release` unmaps what has been read so far."""
         return None
 
+    def close(self) -> None:  # noqa: B027
+        """Frees the weights that `repack` gave."""
+
     @abstractmethod
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
         """[T] -> [T, E]. `table` holds the ids from `first` on; any other id gives zeros."""

@@ -8,7 +8,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as QuantType
 from torch import Tensor
 
-BAND = 32  # rows that the CPU kernels may read together, on any instruction set
+ROW_ALIGNMENT = 32  # rows that the CPU kernels may read together, on any instruction set
 
 Index = int | slice | Tensor | tuple[int | slice, ...] | None
 
@@ -32,6 +32,10 @@ class Packed:
         """Select among the leading dimensions; rows stay whole."""
         return Packed(self.data[index], self.type)
 
+    def part(self, index: Index) -> "Packed":
+        """As indexing, but for probing a kernel: of an offloaded weight, this is its plain data on the host."""
+        return Packed(self.data[index], self.type)
+
     def to(self, device: torch.device) -> "Packed":
         return self if self.data.device == device else Packed(self.data.to(device), self.type)
 
@@ -50,11 +54,17 @@ class Repacked(Packed):
     `data` stays a view of the file, for any other reader. Its pages take no memory until they are read.
     """
 
-    panels: Tensor  # of the shape of `data`, with its rows interleaved within each BAND
+    panels: Tensor  # of the shape of `data`, with its rows interleaved
 
     def __getitem__(self, index: Index) -> Packed:
-        parts = index if isinstance(index, tuple) else (index,)
-        rows = parts[-1] if index is not None and len(parts) == self.data.dim() - 1 else slice(None)
-        if isinstance(index, Tensor) or not isinstance(rows, slice) or (rows.start or 0) % BAND or rows.step:
-            return super().__getitem__(index)
-        return Repacked(self.data[index], self.type, self.panels[index])
+        """It stays repacked for whole matrices, and for rows from the start of a band on."""
+        *leading, rows, _ = self.data.shape
+        parts = () if index is None else index if isinstance(index, tuple) else (index,)
+        stays = len(parts) <= len(leading) + 1 and all(isinstance(part, int | slice) for part in parts)
+        if stays and len(parts) > len(leading):
+            cut = parts[-1]
+            stays = isinstance(cut, slice) and cut.indices(rows)[0] % ROW_ALIGNMENT == 0 and cut.step in (None, 1)
+        return Repacked(self.data[index], self.type, self.panels[index]) if stays else super().__getitem__(index)
+
+    def part(self, index: Index) -> Packed:
+        return self[index]

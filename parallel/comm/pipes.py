@@ -68,7 +68,7 @@ class Pipes:
             # A pipe fills page by page, and may leave half of each empty.
             fits = waiting + len(body) <= fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) // 2 - os.sysconf("SC_PAGESIZE")
             os.writev(pipe.fileno(), [_LENGTH.pack(len(body)), body] if fits else [_LENGTH.pack(_BY_GLOO)])
-        except (BrokenPipeError, ValueError) as error:
+        except ValueError as error:  # it is closed
             raise _lost(peer) from error
         return bool(fits)
 
@@ -93,10 +93,11 @@ class Pipes:
 
     def _read(self, peer: int, size: int) -> bytearray:
         data, done, pipe = bytearray(size), 0, self._from[peer]
-        while done < size:
-            if pipe.closed or not (count := pipe.readinto(memoryview(data)[done:])):
-                raise _lost(peer)
-            done += count
+        with suppress(ValueError):  # another thread has closed it
+            while done < size and (count := pipe.readinto(memoryview(data)[done:])):
+                done += count
+        if done < size:
+            raise _lost(peer)
         return data
 
 
@@ -105,7 +106,8 @@ def _reach(pid: int, descriptor: int, inode: int) -> FileIO | None:
     path = Path(f"/proc/{pid}/fd/{descriptor}")
     with suppress(OSError):
         if path.readlink().name == f"pipe:[{inode}]":
-            return FileIO(os.open(path, os.O_WRONLY), "w")
+            # For reading too, or a write to a rank that has died would raise SIGPIPE. Receiving notices the loss.
+            return FileIO(os.open(path, os.O_RDWR), "w")
     return None
 
 

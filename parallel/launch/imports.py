@@ -46,7 +46,7 @@ def importing_torch() -> Iterator[None]:
 
 
 def _set_up_openmp() -> None:
-    """It reads these as it loads."""
+    """OpenMP reads these variables once, when torch loads it."""
     # Ranks share out the cores themselves. OpenMP would bind them all to the first one.
     for name in ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"):
         os.environ.pop(name, None)

@@ -49,7 +49,7 @@ def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
                 yield int((folder / name).read_text())
 
 
-def left_on_card(worst_step: Callable[[], None], planned: int, sharers: int = 1) -> int:
+def vram_left(worst_step: Callable[[], None], planned: int, sharers: int = 1) -> int:
     """This rank's share of the VRAM that stays free during the profile run, `worst_step`.
 
     The safety margin shrinks if the `planned` KV cache needs it. Asking for a smaller cache would not help, since

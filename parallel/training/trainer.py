@@ -15,7 +15,6 @@ from models.layers.linear import Linear
 from models.ops.calls import Call
 from models.ops.select import check_kernels, select_kernels
 from models.stage import Stage, side_paths, weights_of
-from models.weights.packed import Packed, Repacked
 from models.weights.slices import Matrix
 from parallel.comm.calls import Method, remote
 from parallel.training import checkpoint
@@ -130,10 +129,7 @@ def _backward_calls(stage: Stage) -> list[Call]:
     """A gradient passes a weight the other way round, and latent attention passes some both ways."""
     calls = []
     for matrix in (weight for weight in weights_of(stage) if isinstance(weight, Matrix)):
-        weight = (
-            matrix.packed if isinstance(matrix.packed, Repacked) else Packed(matrix.packed.data, matrix.packed.type)
-        )
-        stack = weight if weight.data.ndim == 3 else weight[None]
+        stack = matrix.packed.part(slice(None) if matrix.packed.data.ndim == 3 else None)
         for transposed in (True, False) if "head_matmul" in matrix.operations else (True,):
             x = torch.empty(1, stack.shape[0], stack.shape[1 if transposed else 2])
             calls.append(Call.of("head_matmul", x, stack, transposed))

@@ -55,6 +55,7 @@ class LoadedStage:
             if adapters:
                 attach(self.stage, adapters, self.device)
             self.kernels = select_kernels(job.kernels, self.device, self.dtype)
+            stack.callback(self.kernels.close)
             self.records = not isinstance(self.kernels, ReferenceKernels)
             private = not footprint.budget.device_is_host
             repack = self.kernels.repack if footprint.repacks and memory.address_space_left() == math.inf else None
@@ -93,7 +94,7 @@ class LoadedStage:
         size = self._footprint.cache_bytes
         if self.device.type == "cuda":
             with self.memory_for(f"a step of {self._job.max_batch_tokens} tokens"):
-                left = memory.left_on_card(self._worst_step, self._footprint.wanted_cache_bytes, self._sharers)
+                left = memory.vram_left(self._worst_step, self._footprint.wanted_cache_bytes, self._sharers)
             size = min(size, left)
         else:  # the other half is for threads, the kernels' pools and libraries that load later
             size = int(min(size, (memory.address_space_left() - self._footprint.step_bytes) / 2))

@@ -1,9 +1,11 @@
 import random
+import sys
 
 import numpy as np
 import pytest
 
 from launcher import Engine, UserError
+from models.ops.cpu.kernels import CpuKernels
 from tests.editing import Editable
 from tests.zoo import PROMPT
 
@@ -86,3 +88,18 @@ def test_mistakes_are_user_errors(zoo, engine):
     engine.close()
     with pytest.raises(UserError, match="closed"):
         engine.score("a")
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2moe"])
+def test_repacking_changes_no_bit_and_closing_frees_the_copies_at_once(zoo, monkeypatch, family):
+    copies, real = [], CpuKernels.repack
+    monkeypatch.setattr(CpuKernels, "repack", lambda *arguments: copies.append(real(*arguments)) or copies[-1])
+
+    def run(**settings):
+        with Engine(zoo.get(family, "Q4_0").path, threads=1, device="cpu", **settings) as engine:
+            rows = engine.generate([{"prompt_ids": [5, 6, 7]}, {"prompt_ids": [8]}], max_tokens=4)
+            return rows, any(copy.panels.any() for copy in copies if copy)
+
+    plain, has_copies = run(repack=False)
+    assert not has_copies and run() == (plain, True)
+    assert sys.platform != "linux" or not any(copy.panels.any() for copy in copies if copy)  # freed pages read as 0

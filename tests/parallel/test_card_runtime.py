@@ -80,7 +80,7 @@ def test_the_cache_takes_what_the_worst_step_leaves(monkeypatch, planned, left):
     stand_ins |= {"mem_get_info": lambda: (650, 1000), "synchronize": list, "reset_peak_memory_stats": list}
     for name, stand_in in stand_ins.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
-    assert memory.left_on_card(lambda: peak.insert(0, 420), planned) == left
+    assert memory.vram_left(lambda: peak.insert(0, 420), planned) == left
 
 
 def test_running_out_of_memory_names_the_key(zoo, monkeypatch):

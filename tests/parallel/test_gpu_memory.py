@@ -57,7 +57,7 @@ def test_ranks_that_share_a_gpu_share_its_memory(monkeypatch):
     devices = [hardware.bind("cuda", 1, place, share_gpus=True) for place in places]
     assert [device.index for device in devices] == [0, 1, 0, 1, 0]
     assert [hardware.sharers(*pair, share_gpus=True) for pair in zip(devices, places, strict=True)] == [3, 2, 3, 2, 3]
-    assert memory.left_on_card(list, 0, sharers=3) == (640 - 40) // 3 - 50
+    assert memory.vram_left(list, 0, sharers=3) == (640 - 40) // 3 - 50
 
 
 def test_the_cache_keeps_within_a_limit_on_address_space(zoo):

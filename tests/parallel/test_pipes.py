@@ -44,9 +44,10 @@ def test_a_rank_that_has_gone_is_noticed_after_its_last_message():
     assert second.receive(0) == b"last"
     with pytest.raises(RankLost, match="rank 0"):
         second.receive(0)
-    with pytest.raises(RankLost, match="rank 0"):
-        second.send(0, b"anyone there?")
+    assert second.send(0, b"anyone there?")  # with no SIGPIPE, which a user's program may not ignore
     second.close()
+    with pytest.raises(RankLost, match="rank 0"):
+        second.receive(0)
 
 
 def test_other_hosts_and_other_namespaces_stay_with_gloo(monkeypatch):

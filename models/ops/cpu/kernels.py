@@ -25,7 +25,7 @@ from models.ops.rotary import Rotation
 from models.ops.routing import Routing
 from models.ops.scaling import GELU, Gating
 from models.state.paged import LayerCache, Pages, parts_of
-from models.weights.packed import BAND, Packed, Repacked
+from models.weights.packed import ROW_ALIGNMENT, Packed, Repacked
 
 logger = logging.getLogger(__name__)
 
@@ -53,14 +53,17 @@ class CpuKernels(RecurrentForms, SparseForms, Kernels):
             return None
         stack = _as_stack(weight.data)
         matrices, rows, size = stack.shape
-        panels = self._weight_pool.empty((matrices, rows + -rows % BAND, size), torch.uint8)
+        panels = self._weight_pool.empty((matrices, rows + -rows % ROW_ALIGNMENT, size), torch.uint8)
         together, step = max(1, _REPACKED_AT_ONCE // stack.stride(0)), _REPACKED_AT_ONCE // stack.stride(1)
-        step += BAND - step % BAND
+        step += ROW_ALIGNMENT - step % ROW_ALIGNMENT
         for first, row in product(range(0, matrices, together), range(0, rows, step)):
             part = slice(first, first + together), slice(row, row + step)
             self._run("repack", panels[part], *self._weight(Packed(stack[part], weight.type)))
             release()
         return Repacked(weight.data, weight.type, panels[:, :rows] if weight.data.dim() == 3 else panels[0, :rows])
+
+    def close(self) -> None:
+        self._weight_pool.close()
 
     def embed(self, tokens: Tensor, table: Packed, first: int) -> Tensor:
         out = self._empty(len(tokens), table.shape[1])

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from models.huge_pages import map_memory
+from models.huge_pages import give_back, map_memory
 
 _REGION = 1 << 28  # bytes of address space at a time; only the pages in use cost memory
 _ALIGNMENT = 64
@@ -63,3 +63,8 @@ class Pool:
         """Lend all the memory again, even where tensors still live."""
         for region in self._regions:
             region.lent.clear()
+
+    def close(self) -> None:
+        """Frees the memory now. Reference cycles may keep its tensors until a full collection."""
+        while self._regions:
+            give_back(self._regions.pop().memory)

@@ -55,6 +55,11 @@ def test_a_cut_of_columns_is_repacked_in_parts_and_each_is_released(kernels, mon
     [
         (slice(5), True),
         (slice(32, 70), True),
+        (slice(-38, None), True),
+        (slice(-32, None), False),
+        ((slice(8, 16), slice(None)), False),
+        ((..., slice(8, None), slice(None)), False),
+        ([0, 2], False),
         (slice(3, 70), False),
         (slice(0, 70, 2), False),
         (torch.arange(3), False),
