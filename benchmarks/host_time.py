@@ -1,4 +1,4 @@
-"""What a decode step costs beside the model, in CPU time: python benchmarks/host_time.py.
+"""What a decode step costs beside the model, in CPU time: python -m benchmarks.host_time.
 
 First with no model, at several contexts. Then a whole step on a toy model of one layer.
 """

@@ -1,4 +1,4 @@
-"""Time the CPU kernels alone: python benchmarks/kernel_speed.py --types Q4_K Q6_K --threads 1."""
+"""Time the CPU kernels alone: python -m benchmarks.kernel_speed --types Q4_K Q6_K --threads 1."""
 
 import argparse
 import timeit

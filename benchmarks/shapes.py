@@ -1,6 +1,6 @@
 """Write a GGUF file with a real model's shapes and types, and random blocks. It is for speed and memory only.
 
-python benchmarks/shapes.py llama-1b llama-1b.gguf
+python -m benchmarks.shapes llama-1b llama-1b.gguf
 """
 
 import argparse
@@ -163,8 +163,10 @@ def write(model: Model, path: Path, hollow: bool = False) -> None:
         os.truncate(path, path.stat().st_size + writer.data_alignment + sum(sizes))
         return
     for seed, (name, (shape, kind)) in enumerate(tensors.items()):
-        if name.endswith("norm"):  # small, so that sums over random blocks stay moderate
-            writer.write_tensor_data(np.full(shape, 0.3 * shape[0] ** -0.5, np.float32))
+        if name.endswith("norm"):  # small, so that tokens stay apart and choose different experts
+            writer.write_tensor_data(np.full(shape, 0.01 * shape[0] ** -0.5, np.float32))
+        elif name.endswith(".bias"):  # or every token would choose the same experts
+            writer.write_tensor_data(np.zeros(shape, np.float32))
         elif name.endswith("ssm_a"):  # negative, so that the state decays
             writer.write_tensor_data(np.full(shape, -0.1, np.float32))
         else:

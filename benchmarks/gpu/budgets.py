@@ -1,6 +1,6 @@
 """Hold the GPU code to its budgets for an H100, from its real binaries and launches, with no GPU.
 
-    python benchmarks/gpu/budgets.py [--only REGEX]
+    python -m benchmarks.gpu.budgets [--only REGEX]
 
 These are bounds and counts, not speeds. docs/internals/gpu-kernels.md has the method. Exits with 1 on a miss.
 """

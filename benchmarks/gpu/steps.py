@@ -1,6 +1,6 @@
 """Count, with no GPU, what the host does to launch a step of 2,048 prompt tokens, and how often sampling reads logits.
 
-    python benchmarks/gpu/steps.py
+    python -m benchmarks.gpu.steps
 
 The engine runs on the Triton back end with launches that only count, and graphs whose replay does nothing. So the time
 leaves out the driver's own, for two graphs and a few small copies. Replaying costs Python the same for any model, and

@@ -1,6 +1,6 @@
 """Holds the simulation against real runs on two CPU ranks. Its step times come from runs on one rank alone.
 
-python benchmarks/shapes.py llama-1b llama-1b.gguf
+python -m benchmarks.shapes llama-1b llama-1b.gguf
 python benchmarks/simulation/check.py llama-1b.gguf
 """
 

@@ -1,6 +1,6 @@
 """The real scheduler at full load on simulated H100 nodes. All that it prints is an estimate, but rank 0's CPU time.
 
-python benchmarks/shapes.py r1 r1.gguf --hollow
+python -m benchmarks.shapes r1 r1.gguf --hollow
 python benchmarks/simulation/cluster.py r1.gguf
 """
 
